@@ -1,6 +1,8 @@
 package fxhealth
 
 import (
+	"slices"
+
 	"go.opentelemetry.io/otel/metric"
 	"go.uber.org/fx"
 	"go.uber.org/zap"
@@ -17,9 +19,12 @@ var Module = fx.Module("fxhealth",
 	fx.Invoke(register),
 )
 
-// AsCheck marks a constructor that returns a [Check], for fx.Provide.
+const checksGroup = "fxhealth.checks"
+
+// AsCheck marks a constructor that returns a [Check], for fx.Provide. A check that
+// is provided without it, or hidden by fx.Private, never runs, and a warning says so.
 func AsCheck(constructor any) any {
-	return fxgroup.As[Check]("fxhealth.AsCheck", "fxhealth.checks", constructor)
+	return fxgroup.As[Check]("fxhealth.AsCheck", checksGroup, constructor)
 }
 
 func provideProbes(seq *fxdrain.Sequence, o Options) (*Probes, error) {
@@ -36,6 +41,7 @@ type params struct {
 	Lifecycle fx.Lifecycle
 	Checks    []Check `group:"fxhealth.checks"`
 	Bare      Check   `optional:"true"` // provided without AsCheck
+	Graph     fx.DotGraph
 	Logging   fxdrain.Logging
 	Meters    metric.MeterProvider `optional:"true"`
 }
@@ -45,12 +51,31 @@ func register(p params) error {
 	if err != nil {
 		return err
 	}
-	if _, known := p.Probes.checks[p.Bare.Name]; p.Bare.Run != nil && !known {
-		c.log.Warn("a check never runs: wrap its constructor in fxhealth.AsCheck", zap.String("check", p.Bare.Name))
-	}
+	p.warnOfUnusedChecks(c.log)
 	p.Lifecycle.Append(fx.Hook{OnStart: c.start, OnStop: c.stop})
 	if p.Meters == nil {
 		return nil
 	}
 	return observe(p.Meters, p.Probes)
+}
+
+// warnOfUnusedChecks points out the checks that the app provides and the module has
+// not received. The ready probe would pass without asking them.
+func (p params) warnOfUnusedChecks(log *zap.Logger) {
+	var running []string
+	for _, check := range p.Checks {
+		running = append(running, check.Name)
+	}
+	slices.Sort(running)
+
+	const unwrapped = "a check never runs: wrap its constructor in fxhealth.AsCheck"
+	providers := fxgroup.ProvidersOf[Check](p.Graph, checksGroup)
+	if p.Bare.Run != nil && !slices.Contains(running, p.Bare.Name) {
+		log.Warn(unwrapped, zap.String("check", p.Bare.Name))
+	} else if p.Bare.Run == nil && len(providers.Unused) > 0 {
+		log.Warn(unwrapped, zap.Strings("provided", providers.Unused))
+	}
+	if hidden := providers.InGroup - len(running); hidden > 0 {
+		log.Warn("a check never runs: remove fx.Private beside fxhealth.AsCheck", zap.Int("hidden", hidden), zap.Strings("running", running))
+	}
 }

@@ -13,7 +13,8 @@ import (
 // cannot: it lacks, in silence, what fx.Private hides and what was never put in it.
 type Providers struct {
 	// InGroup is how many provide to the group. If it has fewer values than this,
-	// fx.Private hides some. The graph does not name annotated constructors.
+	// fx.Private hides some. The graph does not name annotated constructors. One that
+	// flattens a slice into the group counts once, however long the slice.
 	InGroup int
 	// Unused describes the results that are the type, a pointer to it or a slice
 	// of it, are not in the group, and are taken by no constructor.
@@ -38,11 +39,11 @@ func ProvidersOf[T any](graph fx.DotGraph, group string) Providers {
 			pkg = m[1]
 		} else if m := constructorLine.FindStringSubmatch(line); m != nil {
 			constructor = pkg + "." + m[1]
-		} else if m := resultLine.FindStringSubmatch(line); m != nil && m[2] == want {
-			node, itsGroup := m[1], m[3]
+		} else if m := resultLine.FindStringSubmatch(line); m != nil {
+			node, element, itsGroup := m[1], m[2], m[3]
 			if itsGroup == group && node == want {
 				p.InGroup++
-			} else if !isTaken(graph, node, itsGroup) {
+			} else if element == want && !isTaken(graph, node, itsGroup) {
 				p.Unused = append(p.Unused, describe(node, itsGroup, constructor))
 			}
 		}
