@@ -78,7 +78,7 @@ func (o *outcome) give(h *hook) error {
 }
 
 // seal completes r with the hooks and the failures so far.
-func (o *outcome) seal(r Report) Report {
+func (o *outcome) seal(r Report) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	r.Hooks = o.hooks
@@ -86,17 +86,12 @@ func (o *outcome) seal(r Report) Report {
 		o.failures = append(o.failures, &failure{err: abandoned})
 	}
 	o.sealed = &r
-	return o.reportLocked()
 }
 
 // report is the sealed report, with any failure that has come since.
 func (o *outcome) report() Report {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	return o.reportLocked()
-}
-
-func (o *outcome) reportLocked() Report {
 	r := *o.sealed
 	var errs []error
 	for _, f := range o.failures {

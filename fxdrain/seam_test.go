@@ -66,3 +66,20 @@ func TestTheDelayNeedsEveryConditionOfReadiness(t *testing.T) {
 		})
 	}
 }
+
+func TestABrokenConditionOfReadinessCostsNoHookAndKeepsTheDelay(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		j := newJournal()
+		a := startApp(t, in(fxdrain.Servers, j.slow("server", 0)))
+		a.seq.ReadyWhen(func() bool { panic("boom") })
+		wantError(t, a.Stop(context.Background()), "ReadyWhen: panic: boom")
+		j.expect(t, "-server@5s")
+	})
+	synctest.Test(t, func(t *testing.T) {
+		j := newJournal()
+		a := startApp(t, in(fxdrain.Servers, j.slow("server", 0)))
+		a.seq.ReadyWhen(func() bool { <-t.Context().Done(); return true })
+		stopCleanly(t, a)
+		j.expect(t, "-server@5.1s")
+	})
+}

@@ -9,6 +9,8 @@ import (
 
 	"go.uber.org/fx"
 	"go.uber.org/zap"
+
+	"github.com/fxgrace/fxgrace/internal/usercode"
 )
 
 // stopper carries out the stop. It calls the logger and the app's hooks only in
@@ -32,9 +34,7 @@ func carryOutStop(startCtx context.Context, s *Sequence, cancelStart func()) {
 		}
 		cancelStart()
 	}
-	if !s.wasReady() {
-		s.budget.skipDelay() // nothing has been routed here
-	}
+	s.briefly(st.skipDelayIfNeverReady)
 	st.wakeMain()
 	s.briefly(func() {
 		s.log.Info("draining", zap.String("cause", st.cause.name), zap.Duration("delay", s.budget.delay()))
@@ -45,6 +45,21 @@ func carryOutStop(startCtx context.Context, s *Sequence, cancelStart func()) {
 	st.drain(slices.Concat(phases[Consumers], phases[Servers]))
 	st.stopEach(slices.Concat(phases[Workers], phases[Resources], phases[Telemetry]))
 	st.conclude(time.Since(began))
+}
+
+// skipDelayIfNeverReady spares an app to which nothing has been routed the wait for routing.
+func (st *stopper) skipDelayIfNeverReady() {
+	s := st.seq
+	usercode.Call(func() error {
+		if !s.wasReady() {
+			s.budget.skipDelay()
+		}
+		return nil
+	}, func(crash error) {
+		if crash != nil {
+			s.outcome.fail(nil, fmt.Errorf("a function given to Sequence.ReadyWhen: %w", crash))
+		}
+	})
 }
 
 // wakeMain makes app.Run and app.Wait return if the stop did not come through fx.
