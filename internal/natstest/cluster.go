@@ -4,10 +4,8 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
-	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
@@ -27,51 +25,25 @@ func StartCluster(tb testing.TB, config ...string) Cluster {
 	for _, s := range c {
 		s.Restart()
 	}
-	since, wasLed := time.Now(), false
-	testkit.Until(tb, "the cluster has formed", func() bool {
-		missing, led := c.missingPeers()
-		if led != wasLed {
-			since, wasLed = time.Now(), led
-		}
-		if waited := time.Since(since); c[0].external() && (waited > electionTime || led && waited > joinTime) {
-			for _, s := range missing {
-				s.Restart()
-			}
-			since = time.Now()
-		}
-		return len(missing) == 0
-	})
+	testkit.Until(tb, "the cluster has formed", c.formed)
 	return c
 }
 
-// An external server that has not joined its cluster in these times is restarted. About
-// one time in ten, a 2.10 server has its routes and yet is never heard by the others.
-// Then it is not admitted, or never catches up, or, more rarely, no leader is elected.
-const (
-	joinTime     = 4 * time.Second
-	electionTime = 12 * time.Second // a round of voting takes up to 9 s
-)
-
-// missingPeers returns the servers that the leader does not have online: all, if there is none.
-func (c Cluster) missingPeers() (missing Cluster, led bool) {
-	type peer struct {
-		Name    string
-		Offline bool
-	}
+// formed says whether there is a leader that has both other servers online.
+func (c Cluster) formed() bool {
 	for _, s := range c {
 		var status struct {
 			Meta struct {
 				Leader   string
-				Replicas []peer
+				Replicas []struct{ Offline bool }
 			} `json:"meta_cluster"`
 		}
 		if s.monitor("/jsz", &status) && status.Meta.Leader == s.name {
-			return slices.DeleteFunc(slices.Clone(c), func(other *Server) bool {
-				return other == s || slices.Contains(status.Meta.Replicas, peer{Name: other.name})
-			}), true
+			followers := status.Meta.Replicas
+			return len(followers) == 2 && !followers[0].Offline && !followers[1].Offline
 		}
 	}
-	return c, false
+	return false
 }
 
 // URL lists every server, for NATS_URL.
@@ -86,19 +58,11 @@ func (c Cluster) URL() string {
 // AwaitCaughtUp waits until a cluster's server is current with its streams and consumers.
 func (s *Server) AwaitCaughtUp() {
 	s.tb.Helper()
-	since := time.Now()
 	testkit.Until(s.tb, s.name+" has caught up", func() bool {
-		if s.external() && time.Since(since) > electionTime {
-			s.Restart()
-			since = time.Now()
-		}
 		var health struct{ Status string }
 		return s.monitor("/healthz", &health) && health.Status == "ok"
 	})
 }
-
-// external says whether the server is a program named by NATSTEST_SERVER.
-func (s *Server) external() bool { return s.Server == nil }
 
 func (s *Server) clusterConfig() string {
 	var routes []string

@@ -19,10 +19,17 @@ type process struct {
 	ports struct{ Nats, Cluster, Monitoring []string } // URLs
 }
 
-func startProcess(tb testing.TB, program, configFile string) instance {
+func startProcess(tb testing.TB, program, configFile string, clustered bool) instance {
 	tb.Helper()
 	portsDir := tb.TempDir()
-	p := &process{tb: tb, run: testkit.StartCmd(tb, exec.Command(program, "--config", configFile, "--ports_file_dir", portsDir))}
+	cmd := exec.Command(program, "--config", configFile, "--ports_file_dir", portsDir)
+	if clustered {
+		// 2.10.29 starts the goroutine that sends Raft messages before it stores the
+		// account that they need. If that goroutine runs first, the server never sends
+		// one. With a single thread it runs second.
+		cmd.Env = testkit.Env("GOMAXPROCS=1")
+	}
+	p := &process{tb: tb, run: testkit.StartCmd(tb, cmd)}
 	p.run.Await("Server is ready")
 	testkit.Until(tb, "the NATS server has written its ports", func() bool {
 		files, _ := filepath.Glob(filepath.Join(portsDir, "*.ports"))

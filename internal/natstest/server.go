@@ -88,7 +88,7 @@ func (s *Server) Restart() {
 	s.tb.Helper()
 	s.Stop()
 	if program := os.Getenv("NATSTEST_SERVER"); program != "" && len(s.configure) == 0 {
-		s.running = startProcess(s.tb, program, s.writeConfig())
+		s.running = startProcess(s.tb, program, s.writeConfig(), s.routes != nil)
 	} else {
 		e := startEmbedded(s.tb, s.writeConfig(), s.configure)
 		s.running, s.Server = e, e.server
