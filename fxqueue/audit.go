@@ -24,7 +24,7 @@ func audit(c Consumer, has jetstream.ConsumerConfig) (found []finding) {
 	}
 	risk(has.AckPolicy == jetstream.AckNonePolicy, "AckPolicy", "a message is gone once delivered, so it gets one attempt and a crash loses it")
 	risk(has.AckPolicy == jetstream.AckAllPolicy, "AckPolicy", "an ack also settles earlier messages that are running or waiting for a retry")
-	risk(has.MaxDeliver > 0, "MaxDeliver", "a message whose last delivery is cut short gets no dead letter; set it to -1")
+	risk(has.MaxDeliver > 0, "MaxDeliver", "a message whose last delivery is cut short gets no dead letter unless a replica is connected as the server gives up; set it to -1")
 	risk(has.InactiveThreshold > 0, "InactiveThreshold", "the consumer and its position are deleted when no replica runs for that long")
 	risk(has.HeadersOnly, "HeadersOnly", "handlers and dead letters get no data")
 

@@ -17,6 +17,7 @@ import (
 // them. Each part owns its state, and calls only those below it.
 //
 //	workerPool  the goroutines that take messages from the ledger
+//	dropWatcher keeps the messages that the server gives up on
 //	outcome     runs the handler on a worker, and decides what its result means
 //	needs       follows the checks in Consumer.Needs
 //	monitor     logs faults, stalls and settings that are not the code's
@@ -36,6 +37,7 @@ type durable struct {
 
 	handler *handler
 	workers *workerPool
+	drops   *dropWatcher
 	outcome *outcome
 	needs   *needs
 	monitor *monitor
@@ -70,6 +72,7 @@ func newDurable(set *consumerSet, c Consumer) *durable {
 		setPause: func(reason string) { d.pauses.set(pausedByNeeds, reason) },
 	}
 	d.outcome = set.outcomes.forConsumer(c, d.acks, d.source.pace, d.needs.excuses, log)
+	d.drops = &dropWatcher{outcome: d.outcome}
 	d.inbox = &inbox{binding: d.binding, ledger: d.ledger, acks: d.acks, puller: d.puller, filter: c.ownFilter(), expect: d.outcome.expect, log: log}
 	d.handler = set.handlers.forConsumer(c)
 	d.workers = newWorkerPool(d.handler, c.Workers, c.Timeout, log)
@@ -194,6 +197,7 @@ func (d *durable) brokerFault() error {
 func (d *durable) fault() error { return cmp.Or(d.brokerFault(), d.workers.fault()) }
 
 func (d *durable) observe() {
+	d.drops.listen(d.binding.terms())
 	info, _ := d.binding.state()
 	d.monitor.observe(info, d.brokerFault(), d.ledger.backlog().busy() == 0 && d.pauses.reason() == "")
 }
