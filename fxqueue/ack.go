@@ -140,13 +140,14 @@ func nakBody(delay time.Duration) []byte {
 
 // nakAndWait returns once the server has processed the NAKs, so that no later
 // pull overtakes them. The server takes them in order, so one reply stands for all.
+// That reply can queue behind thousands of NAKs and heartbeats, and cannot be asked for again.
 func (a *acker) nakAndWait(ctx context.Context, back []notice) error {
 	if len(back) == 0 {
 		return nil
 	}
 	last := back[len(back)-1]
 	a.nak(0, back[:len(back)-1]...)
-	return a.conn.callOnce(ctx, func(ctx context.Context) error {
+	return a.conn.callWithin(ctx, maxLinkDelay, func(ctx context.Context) error {
 		_, err := a.conn.conn.RequestWithContext(ctx, last.reply, nakBody(0))
 		return err
 	}, last.reply)

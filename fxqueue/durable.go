@@ -181,7 +181,7 @@ func (d *durable) finish(ctx context.Context) error {
 	if open, lost := d.puller.state(); open || lost {
 		errs = append(errs, fmt.Errorf("fxqueue: %s: %w, so any messages that it took wait for AckWait", d.name, errUnanswered))
 	}
-	if n := d.source.unconfirmedHandBacks(); n > 0 {
+	if n := d.source.unconfirmed.Load(); n > 0 {
 		errs = append(errs, fmt.Errorf("fxqueue: %s: the server did not confirm that %d messages were handed back, so they may wait for AckWait", d.name, n))
 	}
 	return errors.Join(errs...)

@@ -148,15 +148,17 @@ func TestAPullThatIsFilledToTheByteHasEnded(t *testing.T) {
 	}
 }
 
+// fastMessages is how many a hoarder gets through before the slow ones.
+const fastMessages = 100
+
 // hoarder starts one worker that gets through the fast messages, buffers the
 // slow ones, and then takes one of those each time that step has a value.
-func hoarder(t *testing.T, url string, b *broker, l *ledger) (a *app, step chan struct{}) {
-	const fast = 2000
-	b.send(fast)
+func hoarder(t *testing.T, url string, b *broker, l *ledger, opts ...fx.Option) (a *app, step chan struct{}) {
+	b.send(fastMessages + 300)
 	step, running := make(chan struct{}), make(chan struct{})
 	began := sync.OnceFunc(func() { close(running) })
 	c := billing(func(ctx context.Context, m *fxqueue.Message) error {
-		if m.Sequence > fast {
+		if m.Sequence > fastMessages {
 			began()
 			select {
 			case <-step:
@@ -167,12 +169,14 @@ func hoarder(t *testing.T, url string, b *broker, l *ledger) (a *app, step chan 
 		return l.handle(ctx, m)
 	})
 	c.MaxAttempts, c.Timeout, c.Config.AckWait = 1, -1, time.Hour
-	a = start(t, url, consume(c), deadline(testkit.Patience))
+	a = start(t, url, consume(c), deadline(testkit.Patience), fx.Options(opts...))
 	t.Cleanup(func() { close(step) })
-	b.awaitSettled()
-	b.send(300)
 	testkit.Receive(t, running)
-	testkit.Until(t, "slow messages are buffered", func() bool { return b.info().NumAckPending > 10 })
+	testkit.Until(t, "the fast messages are acked, and slow ones are buffered", func() bool {
+		a.client.AssumeFastHandlers()
+		info := b.info()
+		return info.AckFloor.Stream >= fastMessages && info.NumAckPending > 10
+	})
 	return a, step
 }
 
@@ -212,8 +216,8 @@ func TestAStopHandsBackWhatCannotStartSoon(t *testing.T) {
 			done = true
 		}
 	}
-	if distinct, _ := l.count(); distinct > 2010 || a.report().Messages.Abandoned > 0 {
-		t.Errorf("the stop waited for %d slow messages, and reports %+v", distinct-2000, a.report().Messages)
+	if distinct, _ := l.count(); distinct > fastMessages+10 || a.report().Messages.Abandoned > 0 {
+		t.Errorf("the stop waited for %d slow messages, and reports %+v", distinct-fastMessages, a.report().Messages)
 	}
 	start(t, s.URL(), consume(billing(l.handle)))
 	l.wantOnce(t, b)
@@ -288,6 +292,26 @@ func TestAPullWhoseAnswerIsOnlySlowDoesNotFailTheStop(t *testing.T) {
 	stopped := a.stopping()
 	b.awaitAckWait(3 * time.Second) // longer than any other answer is waited for
 	link.Unlock()
+	if err := testkit.Receive(t, stopped); err != nil {
+		t.Error(err)
+	}
+}
+
+func TestAHandBackWhoseAnswerIsOnlySlowDoesNotFailTheStop(t *testing.T) {
+	s, b := setup(t)
+	var link stallable
+	a, step := hoarder(t, s.URL(), b, &ledger{}, options(func(o *fxqueue.Options) { o.Connect = []nats.Option{nats.SetCustomDialer(&link)} }))
+	naks := must(b.Conn().SubscribeSync("$JS.EVENT.ADVISORY.CONSUMER.MSG_NAKED.>"))
+	ok(a.client.Pause("ORDERS", "billing"))
+	stopped := a.stopping()
+	b.awaitAckWait(2 * time.Second) // for the last pull to end
+	link.Lock()
+	unlock := sync.OnceFunc(link.Unlock)
+	defer unlock()
+	step <- struct{}{}
+	must(naks.NextMsg(testkit.Patience))
+	b.awaitAckWait(3 * time.Second) // longer than any other answer is waited for
+	unlock()
 	if err := testkit.Receive(t, stopped); err != nil {
 		t.Error(err)
 	}

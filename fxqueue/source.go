@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -31,9 +32,11 @@ type source struct {
 	window      window
 	askedOthers time.Time
 
-	mu         sync.Mutex
-	fault      error // why the last pull failed
-	lostInStop int   // messages whose hand-back the server did not confirm
+	// unconfirmed counts the messages of the hand-back in progress, and of those that failed during the stop.
+	unconfirmed atomic.Int64
+
+	mu    sync.Mutex
+	fault error // why the last pull failed
 }
 
 // run pulls until the stop begins, and returns once every message in hand is
@@ -187,12 +190,13 @@ func (s *source) handBack(ctx context.Context) bool {
 	back := s.ledger.takeBack()
 	s.pace.forget()
 	s.window.redeliveries = true
+	s.unconfirmed.Add(int64(len(back))) // first, since a stop that is past its deadline does not wait for us
 	err := s.acks.nakAndWait(ctx, back)
 	if err != nil && event.Fired(s.conn.draining) {
-		s.mu.Lock()
-		s.lostInStop += len(back)
-		s.mu.Unlock()
-	} else if err != nil && !isDenied(err) {
+		return true
+	}
+	s.unconfirmed.Add(-int64(len(back)))
+	if err != nil && !isDenied(err) {
 		s.log.Warn("the server did not confirm a hand-back, so the messages may wait for AckWait", zap.Int("messages", len(back)), zap.Error(err))
 	}
 	return true
@@ -214,12 +218,6 @@ func (s *source) pullFault() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.fault
-}
-
-func (s *source) unconfirmedHandBacks() int {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.lostInStop
 }
 
 // signal wakes the receiver of a channel with room for one value, now or when it next waits.

@@ -47,13 +47,18 @@ func until(ctx context.Context, holds func() bool) bool {
 // subjects are the patterns that call publishes to. If the server denies one,
 // callOnce returns a *deniedError at once.
 func (c *connection) callOnce(ctx context.Context, call func(context.Context) error, subjects ...string) error {
+	return c.callWithin(ctx, replyTimeout, call, subjects...)
+}
+
+// callWithin is callOnce with another limit.
+func (c *connection) callWithin(ctx context.Context, limit time.Duration, call func(context.Context) error, subjects ...string) error {
 	_ = c.dial() // the start reports it
 	if conn := c.conn; conn.IsClosed() {
 		return nats.ErrConnectionClosed
 	} else if !conn.IsConnected() {
 		return errDisconnected
 	}
-	ctx, cancel := context.WithTimeout(ctx, replyTimeout)
+	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	return c.denials.guard(ctx, subjects, call)
 }
