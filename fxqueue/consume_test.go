@@ -2,10 +2,12 @@ package fxqueue_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"reflect"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -13,6 +15,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/fxgrace/fxgrace/fxqueue"
 	"github.com/fxgrace/fxgrace/internal/testkit"
@@ -57,9 +60,10 @@ func TestSlowHandlersBufferLittle(t *testing.T) {
 	var l ledger
 	start(t, s.URL(), consume(billing(l.taking(50*time.Millisecond))))
 	l.await(t, 5)
-	// One running and two ahead, plus any whose acks are on their way.
-	if held := b.info().NumAckPending; held > 10 {
-		t.Errorf("one worker with 50 ms messages holds %d", held)
+	delivered := int(b.info().Delivered.Stream)
+	// One running and two ahead.
+	if handled, _ := l.count(); delivered-handled > 3 {
+		t.Errorf("one worker with 50 ms messages holds %d", delivered-handled)
 	}
 }
 
@@ -118,6 +122,10 @@ func TestEveryKindOfFailureIsRetried(t *testing.T) {
 	if len(logged) != len(want) {
 		t.Fatalf("%d failures were logged, want %d", len(logged), len(want))
 	}
+	// A failure is logged after its NAK, so the next can overtake it.
+	slices.SortFunc(logged, func(a, b observer.LoggedEntry) int {
+		return cmp.Compare(a.ContextMap()["attempt"].(int64), b.ContextMap()["attempt"].(int64))
+	})
 	for i, entry := range logged {
 		if got := entry.ContextMap()["error"].(string); !strings.Contains(got, want[i]) {
 			t.Errorf("attempt %d logged %q, want %q", i+1, got, want[i])

@@ -180,7 +180,7 @@ func TestOneWorkerKeepsItsOrderThroughAPause(t *testing.T) {
 	a := start(t, s.URL(), consume(c))
 	naks := must(b.Conn().SubscribeSync("$JS.EVENT.ADVISORY.CONSUMER.MSG_NAKED.>"))
 	testkit.Receive(t, g.entered)
-	testkit.Until(t, "more are buffered", func() bool { return b.info().Delivered.Stream > 1010 })
+	testkit.Until(t, "more are buffered", func() bool { a.client.AssumeFastHandlers(); return b.info().Delivered.Stream > 1010 })
 	ok(a.client.Pause("ORDERS", "billing"))
 	g.open()
 	must(naks.NextMsg(testkit.Patience))

@@ -26,16 +26,20 @@ func (d *deployment) restartUntil(n, limit int, done func() bool) (crashes int, 
 	for i := range replicas {
 		replicas[i] = d.start()
 	}
-	testkit.Until(d.t, "the replicas have done their work", func() bool {
-		for i, replica := range replicas {
-			if replica.Exited() {
-				crashes++
-				output += replica.Output()
-				replicas[i] = d.start()
+	for finished := false; !finished && crashes <= limit; {
+		before := crashes
+		testkit.Until(d.t, "a replica crashes, or they have done their work", func() bool {
+			for i, replica := range replicas {
+				if replica.Exited() {
+					crashes++
+					output += replica.Output()
+					replicas[i] = d.start()
+				}
 			}
-		}
-		return crashes > limit || done()
-	})
+			finished = done()
+			return finished || crashes > before
+		})
+	}
 	if crashes > limit {
 		d.t.Fatalf("the process crashed %d times, want at most %d", crashes, limit)
 	}

@@ -24,6 +24,8 @@ func TestReplacingAWorkerStrandsAndRepeatsNothing(t *testing.T) {
 	steady := start(t, s.URL(), consume(c))
 	for range 5 {
 		a := start(t, s.URL(), consume(c))
+		handled, _ := l.count()
+		b.send(handled + 2000 - b.sent) // however long starts and stops take, a backlog is left
 		l.awaitMore(t, 40)
 		// Four running and twenty buffered, and as many again from a pull that crossed the stop.
 		if tally := a.stop().Messages; tally.Finished > 48 || tally.Abandoned > 0 {
@@ -84,7 +86,7 @@ func TestTheDeadlineHandsBackInOrderAndBuriesNothing(t *testing.T) {
 	c.MaxAttempts, c.Config.AckWait = 1, time.Hour
 	a := start(t, s.URL(), consume(c), deadline(time.Second))
 	testkit.Receive(t, blocked)
-	testkit.Until(t, "more are buffered", func() bool { return b.info().Delivered.Stream > 15 })
+	testkit.Until(t, "more are buffered", func() bool { a.client.AssumeFastHandlers(); return b.info().Delivered.Stream > 15 })
 
 	wantError(t, a.Stop(context.Background()), `consumer "billing"`, "handed back", "0 handlers are still running")
 	if err := testkit.Receive(t, cause); !errors.Is(err, fxdrain.ErrDeadline) {
