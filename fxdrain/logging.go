@@ -20,6 +20,7 @@ type LogFields func(context.Context) []zap.Field
 type Logging struct {
 	fx.In
 
+	// fx fills these with what the app provides. Each may be nil, so use [Logging.Logger].
 	Zap    *zap.Logger  `optional:"true"`
 	Slog   *slog.Logger `optional:"true"`
 	Fields LogFields    `optional:"true"`

@@ -20,7 +20,8 @@ type Report struct {
 	// "Sequence.Stop", or the text of the error that began the stop.
 	Cause string
 	// Err joins every failure. It is nil if the stop was clean.
-	Err     error
+	Err error
+	// Elapsed runs from the beginning of the stop to the end of its last hook.
 	Elapsed time.Duration
 	// Hooks lists the OnStop hooks in the order that they ended, after an OnStart
 	// hook that was abandoned, if there is one.

@@ -102,7 +102,7 @@ func (s *Sequence) Delay() time.Duration { return s.budget.delay() }
 func (s *Sequence) Unwind() time.Duration { return s.budget.unwind() }
 
 // Counter returns the counter behind the [Report]'s tally of this name. Modules
-// that use the same name share it.
+// that use the same name share it. The name is a plural noun, such as "jobs".
 func (s *Sequence) Counter(name string) *Counter { return s.counters.get(name, s.progress.draining) }
 
 // OnOutcome has f called with the report of the stop, or of a failed start's
@@ -110,14 +110,14 @@ func (s *Sequence) Counter(name string) *Counter { return s.counters.get(name, s
 // flushed. If f panics or overstays, the stop fails.
 func (s *Sequence) OnOutcome(f func(Report)) { s.onOutcome.add(f) }
 
-// ReadyWhen adds a condition to the app's having been ready for traffic, which
-// otherwise holds once it has started. Until all conditions hold, a stop skips its
-// delay and systemd is not told READY=1. wasReady must not block, and once it has
-// returned true it must go on doing so. fxhealth adds the ready probe this way.
+// ReadyWhen is for a module that has a readiness probe of its own, as fxhealth does.
+// wasReady says whether that probe has ever passed, and must not block. Until the app
+// has started and every such function returns true, nothing can have been routed
+// here: a stop skips its delay, and systemd is not told READY=1.
 func (s *Sequence) ReadyWhen(wasReady func() bool) { s.readiness.add(wasReady) }
 
 // UnderTest says whether the app lists draintest.Option. A module should then
-// default to free loopback ports, and leave alone what the process's tests share.
+// default to free loopback ports, and not touch process-wide state such as signals.
 func (s *Sequence) UnderTest() bool { return s.test }
 
 func (s *Sequence) wasReady() bool {
@@ -129,8 +129,8 @@ func (s *Sequence) wasReady() bool {
 	return event.Fired(s.progress.started)
 }
 
-// briefly waits only a moment for f, which writes to something that may be stuck
-// or may panic. If the logger is broken, the flush will say so.
+// briefly waits only a moment for f, which calls something that may be stuck or
+// may panic. If the logger is broken, the flush will say so.
 func (s *Sequence) briefly(f func()) {
 	returned := make(chan struct{})
 	go usercode.Call(func() error { f(); return nil }, func(error) { close(returned) })

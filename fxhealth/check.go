@@ -17,7 +17,7 @@ type Check struct {
 	// Optional checks are shown and never fail readiness.
 	Optional bool
 
-	// These mean what they do in [Options], whose value a zero takes.
+	// These override the fields of the same names in [Options]. Zero takes the option.
 	Interval, Timeout, MaxAge          time.Duration
 	FailureThreshold, SuccessThreshold int
 }

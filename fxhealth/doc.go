@@ -1,7 +1,8 @@
 // Package fxhealth answers liveness, readiness and startup probes truthfully.
 //
 // List [Module] in fx.New. It opens no port: fxhttp.Module and fxhttp.Admin serve
-// the probes, and [Probes.Mount] puts them on any other router.
+// the probes, fxgrpc.Module answers gRPC's health service from them, and
+// [Probes.Mount] puts them on any other router.
 //
 // # What the probes mean
 //

@@ -13,11 +13,11 @@ import (
 // Options holds the probes' paths, and the settings of each [Check] that has
 // none of its own. Override it with fx.Decorate. A zero field takes its default.
 type Options struct {
-	// LivePath is the liveness probe's. HEALTH_LIVE_PATH; default /health/live.
+	// LivePath serves the liveness probe. HEALTH_LIVE_PATH; default /health/live.
 	LivePath string `env:"HEALTH_LIVE_PATH"`
-	// ReadyPath is the readiness probe's. HEALTH_READY_PATH; default /health/ready.
+	// ReadyPath serves the readiness probe. HEALTH_READY_PATH; default /health/ready.
 	ReadyPath string `env:"HEALTH_READY_PATH"`
-	// StartupPath is the startup probe's. HEALTH_STARTUP_PATH; default /health/startup.
+	// StartupPath serves the startup probe. HEALTH_STARTUP_PATH; default /health/startup.
 	StartupPath string `env:"HEALTH_STARTUP_PATH"`
 
 	// Interval is the pause between two runs of a check. HEALTH_INTERVAL; default 2s.

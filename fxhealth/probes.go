@@ -110,8 +110,8 @@ func (p *Probes) Mount(mux interface{ Handle(string, http.Handler) }) {
 	mux.Handle(p.opts.StartupPath, p)
 }
 
-// MarkServed is for a module that answers probes from [Probes.Watch], over a
-// protocol of its own. Without it or Mount, the start warns that nothing serves them.
+// MarkServed turns off the start's warning that nothing serves the probes. It is for
+// a module that answers them from [Probes.Watch], over a protocol of its own.
 func (p *Probes) MarkServed() { p.mounted.Store(true) }
 
 // ServeHTTP answers the probe at the request's path, or 404. It takes any method,

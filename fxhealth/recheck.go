@@ -9,9 +9,9 @@ import (
 const recheckGap = 20 * time.Millisecond
 
 // Recheck says whether a check passes now, by waiting for a run that begins
-// after the call. It lets code tell its own failure from a dependency's in the
-// seconds before FailureThreshold takes the check down. Callers share runs, and
-// these extra runs do not change the check's state.
+// after the call. A check goes down only after FailureThreshold runs, so code that
+// has just failed can use this to learn whether the dependency is to blame. Callers
+// share runs, and these extra runs do not count towards the thresholds.
 //
 // It returns false if it cannot tell: there is no such check, ctx has ended, or
 // the app is draining, when checks no longer run.
