@@ -67,18 +67,19 @@ func testOrder(t *testing.T, order []int, name string, broker *queuetest.Server)
 		probes   *fxhealth.Probes
 		answered = make(chan error, 1)
 	)
+	readiness := func() int {
+		w := httptest.NewRecorder()
+		probes.ServeHTTP(w, httptest.NewRequest(http.MethodGet, "/health/ready", nil))
+		return w.Code
+	}
 	work := func(ctx context.Context) {
 		events <- "+work"
 		busy <- struct{}{}
 		<-seq.Draining()
-		events <- fmt.Sprint("-work:", ctx.Err())
+		events <- fmt.Sprint("-work:", readiness(), ":", ctx.Err())
 	}
 	pool := func(lc fx.Lifecycle) {
-		look := func(event string) {
-			w := httptest.NewRecorder()
-			probes.ServeHTTP(w, httptest.NewRequest(http.MethodGet, "/health/ready", nil))
-			events <- fmt.Sprint(event, w.Code)
-		}
+		look := func(event string) { events <- fmt.Sprint(event, readiness()) }
 		lc.Append(fx.StartStopHook(func() {
 			if server.Addr() != nil {
 				t.Error("the server was listening before a pool had started")
@@ -135,7 +136,7 @@ func testOrder(t *testing.T, order []int, name string, broker *queuetest.Server)
 	for len(events) > 0 {
 		got = append(got, <-events)
 	}
-	want := strings.Fields(`+pool:503 +pool:503 +pool:503 +work +work +work -work:<nil> -work:<nil> -worker -pool:503 -pool:503 -pool:503`)
+	want := strings.Fields(`+pool:503 +pool:503 +pool:503 +work +work +work -work:503:<nil> -work:503:<nil> -worker -pool:503 -pool:503 -pool:503`)
 	if !slices.Equal(got, want) {
 		t.Errorf("got  %v\nwant %v", got, want)
 	}
