@@ -1,6 +1,7 @@
 package doctest
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"go/ast"
@@ -12,6 +13,7 @@ import (
 	"path"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -112,18 +114,30 @@ func withImports(t *testing.T, code string) string {
 }
 
 func TestLinksLeadSomewhere(t *testing.T) {
-	link := regexp.MustCompile(`\]\(([^)#:]+)(#[^)]*)?\)`)
+	link := regexp.MustCompile(`\]\(([^)#:]*)(?:#([^)]*))?\)`)
 	texts := pages(t)
 	for page, text := range texts {
 		for _, m := range link.FindAllStringSubmatch(text, -1) {
-			if _, err := os.Stat(filepath.Join(filepath.Dir(page), m[1])); err != nil {
+			target := filepath.Join(filepath.Dir(page), cmp.Or(m[1], filepath.Base(page)))
+			if _, err := os.Stat(target); err != nil {
 				t.Errorf("%s: %v", page, err)
+			} else if m[2] != "" && !slices.Contains(anchors(texts[target]), m[2]) {
+				t.Errorf("%s: %s has no heading for #%s", page, target, m[2])
 			}
 		}
 		if name, inDocs := strings.CutPrefix(page, root+"/docs/"); inDocs && !strings.Contains(texts[root+"/README.md"], "(docs/"+name+")") {
 			t.Errorf("the README does not list %s", name)
 		}
 	}
+}
+
+// anchors names a page's headings as GitHub does.
+func anchors(text string) (names []string) {
+	punctuation := regexp.MustCompile(`[^\w -]`)
+	for _, heading := range regexp.MustCompile(`(?m)^#+ (.*)`).FindAllStringSubmatch(text, -1) {
+		names = append(names, strings.ReplaceAll(strings.ToLower(punctuation.ReplaceAllString(heading[1], "")), " ", "-"))
+	}
+	return names
 }
 
 func TestEachGuaranteeNamesATestThatExists(t *testing.T) {
