@@ -32,6 +32,24 @@ func TestWhatIsNotMarkedDrawsAWarning(t *testing.T) {
 	}
 }
 
+func TestWhatFxPrivateHidesDrawsAWarning(t *testing.T) {
+	s, _ := setup(t)
+	for helper, constructor := range map[string]any{
+		"fxqueue.AsConsumer":     fxqueue.AsConsumer(func() fxqueue.Consumer { return billing(succeed) }),
+		"fxqueue.AsConsumers":    fxqueue.AsConsumers(func() []fxqueue.Consumer { return nil }),
+		"fxqueue.AsSubscription": fxqueue.AsSubscription(func() fxqueue.Subscription { return quotes(succeed) }),
+		"fxqueue.AsStream":       fxqueue.AsStream(func() fxqueue.Stream { return fxqueue.Stream{Config: orders} }),
+	} {
+		hidden := newApp(t, s.URL(), fx.Module("shop", fx.Provide(constructor, fx.Private))).logs.FilterMessageSnippet("fx.Private").All()
+		if len(hidden) != 1 || hidden[0].ContextMap()["beside"] != helper {
+			t.Errorf("%s drew %v", helper, hidden)
+		}
+		shown := newApp(t, s.URL(), fx.Module("shop", fx.Provide(constructor)))
+		ok(shown.Err())
+		shown.wantNoLog("fx.Private")
+	}
+}
+
 func TestAFilterThatCannotMatchDrawsAWarning(t *testing.T) {
 	s, b := setup(t)
 	for _, stream := range []jetstream.StreamConfig{

@@ -2,11 +2,13 @@ package fxqueue
 
 import (
 	"fmt"
+	"slices"
 
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 	"go.uber.org/fx"
+	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxhealth"
@@ -33,7 +35,7 @@ func AsConsumer(constructor any) any {
 
 // AsConsumers marks a constructor that returns a []Consumer, such as one for each partition.
 func AsConsumers(constructor any) any {
-	return fxgroup.As[[]Consumer]("fxqueue.AsConsumers", "fxqueue.consumers,flatten", constructor)
+	return fxgroup.As[[]Consumer]("fxqueue.AsConsumers", "fxqueue.consumerLists", constructor)
 }
 
 // AsSubscription marks a constructor that returns a [Subscription], for fx.Provide.
@@ -85,6 +87,7 @@ type registerParams struct {
 	Handlers         handlerParams
 	Probes           *fxhealth.Probes     `optional:"true"`
 	Consumers        []Consumer           `group:"fxqueue.consumers"`
+	ConsumerLists    [][]Consumer         `group:"fxqueue.consumerLists"` // not flattened, so that they can be counted
 	Subscriptions    []Subscription       `group:"fxqueue.subscriptions"`
 	BareConsumer     Consumer             `optional:"true"` // provided without AsConsumer
 	BareSubscription Subscription         `optional:"true"` // provided without AsSubscription
@@ -95,13 +98,17 @@ func register(p registerParams) error {
 	set := p.Client.consumers
 	h, err := newHandlers(p.Handlers)
 	if err == nil {
-		err = set.fill(h, p.Probes, p.Consumers, p.Subscriptions)
+		err = set.fill(h, p.Probes, append(slices.Concat(p.ConsumerLists...), p.Consumers...), p.Subscriptions)
 	}
 	if err != nil {
 		return fmt.Errorf("fxqueue: %w", err)
 	}
 	set.showStates()
 	set.warnUnmarked(p.BareConsumer, p.BareSubscription)
+	warnIfHidden(p, "fxqueue.AsConsumer", "fxqueue.consumers", p.Consumers)
+	warnIfHidden(p, "fxqueue.AsConsumers", "fxqueue.consumerLists", p.ConsumerLists)
+	warnIfHidden(p, "fxqueue.AsSubscription", "fxqueue.subscriptions", p.Subscriptions)
+	warnIfHidden(p, "fxqueue.AsStream", "fxqueue.streams", set.conn.streams)
 	if !p.Client.options.DisableConsumers {
 		p.Lifecycle.Append(fx.Hook{OnStart: set.start, OnStop: set.drain})
 	}
@@ -109,4 +116,11 @@ func register(p registerParams) error {
 		return nil
 	}
 	return observe(p.Meters, p.Client)
+}
+
+// warnIfHidden points out a group that has more constructors than we received values.
+func warnIfHidden[T any](p registerParams, helper, group string, received []T) {
+	if hidden := fxgroup.ProvidersOf[T](p.Handlers.Graph, group).InGroup - len(received); hidden > 0 {
+		p.Client.log.Warn("a constructor is hidden from fxqueue, and has no effect: remove fx.Private", zap.String("beside", helper), zap.Int("hidden", hidden))
+	}
 }
