@@ -101,11 +101,14 @@ func (c *calls) admit(m *method) error {
 	return nil
 }
 
-func (c *calls) end(m *method) {
+// end frees a call's slot and delivers its answer in one step, so a call that
+// abandon does not name has its answer already. result must have room.
+func (c *calls) end(m *method, result chan<- error, answer error) {
 	defer c.running.Done()
 	c.mu.Lock()
 	m.slots.used--
 	m.running--
+	result <- answer
 	finished := !c.abandoned
 	c.mu.Unlock()
 	if finished {

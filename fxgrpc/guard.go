@@ -60,6 +60,9 @@ func (c *calls) run(ctx context.Context, m *method, dismiss <-chan struct{}, han
 			}
 			timeout = nil // the client has left, and grpc-go's own limits count on our waiting
 		case <-c.cancelled:
+			if len(result) > 0 { // it may have been counted as finished
+				return <-result
+			}
 			cancel(fxdrain.ErrDeadline)
 			return errShuttingDown
 		case <-dismiss:
@@ -68,15 +71,12 @@ func (c *calls) run(ctx context.Context, m *method, dismiss <-chan struct{}, han
 	}
 }
 
-// start runs the handler, and frees its slot before it delivers the result.
+// start runs the handler. Its slot is free by the time that its client has the result.
 func (c *calls) start(ctx context.Context, m *method, handler func(context.Context) error) <-chan error {
 	result := make(chan error, 1)
 	go usercode.Call(func() error { return invoke(ctx, handler) }, func(err error) {
 		answer := err
-		defer func() { // also if the logger calls runtime.Goexit
-			c.end(m)
-			result <- answer
-		}()
+		defer func() { c.end(m, result, answer) }() // also if the logger calls runtime.Goexit
 		if usercode.IsCrash(err) {
 			answer = errInternal
 			c.count(&m.panicked)
