@@ -1,6 +1,7 @@
 package socket
 
 import (
+	"context"
 	"io"
 	"net"
 	"testing"
@@ -37,5 +38,23 @@ func TestAQuiescedListenerServesItsBacklogAndTakesNoMore(t *testing.T) {
 	_, _ = client.Write([]byte("x")) // the read shows a failure
 	if echo, err := io.ReadAll(client); string(echo) != "x" {
 		t.Errorf("the earlier client got %q (error: %v)", echo, err)
+	}
+}
+
+func TestQuiesceWaitsForAClientThatIsNotYetAccepted(t *testing.T) {
+	l, err := Listen("127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer l.Close()
+	client, err := net.Dial("tcp", l.Addr().String())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer client.Close()
+	ctx, cancel := context.WithTimeout(t.Context(), 3*handshakeTime)
+	defer cancel()
+	if Quiesce(ctx, l); ctx.Err() == nil {
+		t.Error("it returned early, with a client in the backlog")
 	}
 }
