@@ -135,18 +135,32 @@ func greet(t *testing.T, a *app) net.Conn {
 	return conn
 }
 
-// freeze connects a client that makes its handshake and then does nothing.
-func freeze(t *testing.T, a *app) {
-	if _, err := greet(t, a).Read(make([]byte, 1)); err != nil {
-		t.Fatal(err)
+// handshakes is told of each connection whose handshake the server has finished.
+type handshakes struct {
+	noStats
+	done chan struct{}
+}
+
+func (handshakes) HandleRPC(context.Context, stats.RPCStats) {}
+
+func (h handshakes) HandleConn(_ context.Context, s stats.ConnStats) {
+	if _, ok := s.(*stats.ConnBegin); ok {
+		h.done <- struct{}{}
 	}
+}
+
+// startWithFrozenClient starts an app, and a client that makes its handshake and then does nothing.
+func startWithFrozenClient(t *testing.T, budget fx.Option) *app {
+	h := handshakes{done: make(chan struct{}, 1)}
+	a := start(t, handlers{}, budget, configured(func(o *fxgrpc.Options) { o.ServerOptions = []grpc.ServerOption{grpc.StatsHandler(h)} }))
+	greet(t, a)
+	testkit.Receive(t, h.done)
+	return a
 }
 
 func TestAFrozenClientFailsOnlyAStopThatCannotWaitForIt(t *testing.T) {
 	t.Parallel()
-	patient, hurried := start(t, handlers{}, delay(0)), start(t, handlers{}, noTime)
-	freeze(t, patient)
-	freeze(t, hurried)
+	patient, hurried := startWithFrozenClient(t, delay(0)), startWithFrozenClient(t, noTime)
 	stopped := patient.beginStop()
 	wantError(t, testkit.Receive(t, hurried.beginStop()), "had not left were closed (1)")
 	patient.wantClean(stopped)

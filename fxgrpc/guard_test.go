@@ -76,7 +76,7 @@ func TestACrashIsInternalAndItsDetailIsOnlyLogged(t *testing.T) {
 func TestOnlyAUnaryCallWithNoDeadlineGetsTheDefault(t *testing.T) {
 	t.Parallel()
 	g := newGate(t)
-	a := start(t, g.handlers(), configured(func(o *fxgrpc.Options) { o.CallTimeout, o.MaxInFlight = 300*time.Millisecond, 2 }))
+	a := start(t, g.handlers(), g.stuckService(), configured(func(o *fxgrpc.Options) { o.CallTimeout, o.MaxInFlight = 300*time.Millisecond, 2 }))
 	c := a.dial()
 
 	patient, cancel := context.WithTimeout(t.Context(), time.Hour)
@@ -91,7 +91,7 @@ func TestOnlyAUnaryCallWithNoDeadlineGetsTheDefault(t *testing.T) {
 	}
 
 	// The handler ignores its context, so its client is answered without it, and it keeps its slot.
-	wantCode(t, c.call(t.Context()), codes.DeadlineExceeded)
+	wantCode(t, c.callStuck(t.Context()), codes.DeadlineExceeded)
 	wantCode(t, c.call(t.Context()), codes.ResourceExhausted)
 	g.open()
 	if own, stream := testkit.Receive(t, own), testkit.Receive(t, stream); own != nil || !errors.Is(stream, io.EOF) {

@@ -78,6 +78,7 @@ func TestHealthFollowsReadiness(t *testing.T) {
 		t.Errorf("an unknown name is %s", got)
 	}
 	stopped := a.beginStop()
+	wantNext(t, next, "NOT_SERVING", "Unavailable") // so the next handshake is not one that the stop hurries
 	wantHealth(t, a.dial(), "NOT_SERVING")
 	g.open()
 	a.wantClean(stopped)
@@ -96,11 +97,11 @@ func TestAWatchIsToldAndDoesNotHoldTheStop(t *testing.T) {
 			wantNext(t, unknown, "SERVICE_UNKNOWN")
 
 			stopped := a.beginStop()
+			wantNext(t, ready, "NOT_SERVING", "Unavailable")
 			late := watch(t, a.dial(), "")
 			wantNext(t, late, "NOT_SERVING")
 			g.open()
 			a.wantClean(stopped)
-			wantNext(t, ready, "NOT_SERVING", "Unavailable")
 			for _, next := range []func() string{live, unknown, late} {
 				wantNext(t, next, "Unavailable")
 			}

@@ -198,6 +198,23 @@ func (g *gate) handlers() handlers {
 	return handlers{unary: g.hold, stream: func(s duplex) error { return g.hold(s.Context()) }}
 }
 
+const stuckMethod = "/test.Stuck/Call"
+
+// stuckService holds the calls of stuckMethod before their requests are read. So
+// however late its handler is scheduled, a call that has timed out is held too.
+func (g *gate) stuckService() fx.Option {
+	hold := func(_ any, ctx context.Context, _ func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
+		return &pb.Empty{}, g.hold(ctx)
+	}
+	return fx.Invoke(func(s *fxgrpc.Server) {
+		s.RegisterService(&grpc.ServiceDesc{ServiceName: "test.Stuck", Methods: []grpc.MethodDesc{{MethodName: "Call", Handler: hold}}}, nil)
+	})
+}
+
+func (c client) callStuck(ctx context.Context) error {
+	return c.Invoke(ctx, stuckMethod, &pb.Empty{}, &pb.Empty{})
+}
+
 func wantCode(t *testing.T, err error, want codes.Code) {
 	t.Helper()
 	if status.Code(err) != want {

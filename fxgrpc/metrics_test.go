@@ -12,7 +12,6 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/fxgrace/fxgrace/fxgrpc"
-	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
 type provider struct {
@@ -58,22 +57,20 @@ func (r reading) Observe(n int64, options ...metric.ObserveOption) {
 func TestMetricsCountByMethod(t *testing.T) {
 	t.Parallel()
 	g, m := newGate(t), meter{callbacks: map[string]metric.Int64Callback{}}
-	a := start(t, handlers{unary: g.hold, stream: func(duplex) error { panic("lost") }},
+	a := start(t, handlers{stream: func(duplex) error { panic("lost") }}, g.stuckService(),
 		fx.Provide(func() metric.MeterProvider { return provider{meter: m} }),
-		configured(func(o *fxgrpc.Options) { o.MaxInFlight, o.CallTimeout = 1, time.Second }))
+		configured(func(o *fxgrpc.Options) { o.MaxInFlight, o.CallTimeout = 1, 10*time.Millisecond }))
 	c := a.dial()
-	timedOut := background(t.Context(), c.call)
-	testkit.Receive(t, g.entered)
+	wantCode(t, c.callStuck(t.Context()), codes.DeadlineExceeded)
 	_, _, _ = c.call(t.Context()), c.call(t.Context()), c.stream(t.Context())
-	wantCode(t, testkit.Receive(t, timedOut), codes.DeadlineExceeded)
 
 	got := map[string]int64{}
 	for name, collect := range m.callbacks {
 		_ = collect(context.Background(), reading{name: name, values: got})
 	}
 	want := map[string]int64{
-		"fxgrace.grpc.in_flight " + unaryMethod: 1, "fxgrace.grpc.shed " + unaryMethod: 2,
-		"fxgrace.grpc.timed_out " + unaryMethod: 1, "fxgrace.grpc.panicked " + streamMethod: 1,
+		"fxgrace.grpc.in_flight " + stuckMethod: 1, "fxgrace.grpc.shed " + unaryMethod: 2,
+		"fxgrace.grpc.timed_out " + stuckMethod: 1, "fxgrace.grpc.panicked " + streamMethod: 1,
 	}
 	if !maps.Equal(got, want) {
 		t.Errorf("got %v", got)
