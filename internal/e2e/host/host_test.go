@@ -21,11 +21,15 @@ import (
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
+// started is what fx logs once every OnStart hook has returned. A signal before that fails the start.
+const started = "RUNNING"
+
 func TestOnAHost(t *testing.T) {
 	bin := testkit.Build(t, "./service")
 	for name, test := range map[string]func(*testing.T, string){
 		"restarts on a held socket fail nothing":           restartsFailNothing,
 		"a held socket is served while old clients retire": servedWhileOldClientsRetire,
+		"a socket that cannot be served fails the start":   unusableSockets,
 		"idle clients do not use up the descriptors":       idleClientsMakeRoom,
 		"a cap above the descriptor limit fails the start": capAboveTheLimit,
 		"the binary probes its own service":                binaryProbesItself,
@@ -105,12 +109,16 @@ func newManager(t *testing.T, bin string) *manager {
 	return m
 }
 
-func (m *manager) start(env ...string) *testkit.Process {
+func (m *manager) launch(env ...string) *testkit.Process {
 	cmd := exec.Command("sh", "-c", `LISTEN_PID=$$ exec "$0"`, m.bin)
 	cmd.ExtraFiles = m.sockets
-	cmd.Env = testkit.Env(append(env, "LISTEN_FDS=2", "LISTEN_FDNAMES=http:admin", "HTTP_ADDR=systemd:http", "ADMIN_ADDR=systemd:admin")...)
-	p := testkit.StartCmd(m.t, cmd)
-	p.Await("service: started")
+	cmd.Env = append(testkit.Env("LISTEN_FDS=2", "LISTEN_FDNAMES=http:admin", "HTTP_ADDR=systemd:http", "ADMIN_ADDR=systemd:admin"), env...)
+	return testkit.StartCmd(m.t, cmd)
+}
+
+func (m *manager) start(env ...string) *testkit.Process {
+	p := m.launch(env...)
+	p.Await(started)
 	return p
 }
 
@@ -230,6 +238,29 @@ func servedWhileOldClientsRetire(t *testing.T, bin string) {
 	}
 }
 
+func unusableSockets(t *testing.T, bin string) {
+	m := newManager(t, bin)
+	wantFailure := func(want string, env ...string) {
+		p := m.launch(env...)
+		if p.Await(want); p.Wait() == 0 {
+			t.Errorf("the exit code is 0 after %q", want)
+		}
+	}
+	wantFailure(`no socket named "web", only ["http" "admin"]`, "HTTP_ADDR=systemd:web")
+	wantFailure(`2 sockets named "http"`, "LISTEN_FDNAMES=http:http", "ADMIN_ADDR=127.0.0.1:0")
+
+	datagrams, err := net.ListenUDP("udp", &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer datagrams.Close()
+	if m.sockets[0], err = datagrams.File(); err != nil {
+		t.Fatal(err)
+	}
+	defer m.sockets[0].Close()
+	wantFailure("give its unit ListenStream")
+}
+
 func startLimited(t *testing.T, bin string, env ...string) (p *testkit.Process, addr, admin string) {
 	addr, admin = testkit.FreeAddr(t), testkit.FreeAddr(t)
 	cmd := exec.Command("sh", "-c", `ulimit -n 256 && exec "$0"`, bin)
@@ -239,7 +270,7 @@ func startLimited(t *testing.T, bin string, env ...string) (p *testkit.Process, 
 
 func idleClientsMakeRoom(t *testing.T, bin string) {
 	p, addr, admin := startLimited(t, bin)
-	p.Await("service: started")
+	p.Await(started)
 	for i := range 400 {
 		if c := dial(t, addr); i < 300 { // the others stay silent
 			c.send("/").answer()
@@ -269,7 +300,7 @@ func binaryProbesItself(t *testing.T, bin string) {
 		cmd.Env = testkit.Env("HTTP_ADDR="+addr, "ADMIN_ADDR="+admin)
 		return testkit.StartCmd(t, cmd)
 	}
-	p.Await("service: started")
+	p.Await(started)
 	testkit.Until(t, "the check passes", func() bool { return check().Wait() == 0 })
 	p.Signal(syscall.SIGTERM)
 	p.Await("service: stopping")

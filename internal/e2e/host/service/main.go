@@ -26,7 +26,7 @@ func main() {
 	fx.New(fxdrain.Module, fxhealth.Module, fxhttp.Module, fxhttp.Admin,
 		fx.Provide(fxhttp.AsRoute(newRoute)),
 		fx.Module("announce", fxdrain.In(fxdrain.Readiness), fx.Invoke(func(lc fx.Lifecycle) {
-			lc.Append(fx.StartStopHook(func() { fmt.Println("service: started") }, func() { fmt.Println("service: stopping") }))
+			lc.Append(fx.StopHook(func() { fmt.Println("service: stopping") }))
 		})),
 	).Run()
 }
