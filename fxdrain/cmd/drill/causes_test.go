@@ -101,7 +101,8 @@ func (p programs) findsTheHost(t *testing.T) {
 }
 
 func (p programs) ignoresALastMomentFlip(t *testing.T) {
-	rep := p.json(t, 1, "-lag", "0", "-clients", "1", "--", p.plain, "lastmoment")
+	// The wrong -exit-code fails the drill whatever the probes saw.
+	rep := p.json(t, 1, "-lag", "0", "-clients", "1", "-exit-code", "9", "--", p.plain, "lastmoment")
 	// On a stalled machine the service's last moment can be a long one.
 	if r := rep.Rounds[0]; r.ListenerClosedMs < 100 && (!slices.Contains(rep.checks("fail"), "readiness") || !slices.Contains(rep.checks("pass"), "liveness")) {
 		t.Error("want readiness to fail and liveness to pass")

@@ -3,6 +3,7 @@ package main
 import (
 	"io"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -49,5 +50,26 @@ func TestTheCommonestFailureComesFirst(t *testing.T) {
 func TestTheClientsOwnRaceFailsNoService(t *testing.T) {
 	if c := checkRequests(defaults(), []round{{tally: tally{Requests: 200, Unsent: 2}}}); c.Verdict != pass || c.Detail == "0 of 200 after SIGTERM" {
 		t.Errorf("got %+v, want a pass that mentions the two", c)
+	}
+}
+
+func TestOnlyADeathWithNoSignOfADrainIsBlamedOnAMissingHandler(t *testing.T) {
+	const ms = millis(time.Millisecond)
+	for name, c := range map[string]struct {
+		edit   func(*round)
+		blamed bool
+	}{
+		"it died at once":          {func(*round) {}, true},
+		"it exited with that code": {func(r *round) { r.signalled = false }, false},
+		"readiness flipped":        {func(r *round) { r.NotReady = new(ms) }, false},
+		"no request failed":        {func(r *round) { r.Failed = 0 }, false},
+		"it went on listening":     {func(r *round) { r.lastOpen, r.ListenerClosed, r.Exited = 300*ms, 310*ms, 310*ms }, false},
+		"it outlived its listener": {func(r *round) { r.Exited = 300 * ms }, false},
+	} {
+		r := round{tally: tally{Requests: 20, Failed: 20}, ExitCode: 143, signalled: true, ListenerClosed: 10 * ms, Exited: 20 * ms}
+		c.edit(&r)
+		if a := adviseOnExit(defaults(), r); strings.Contains(a.Cause, "no handler") != c.blamed || !strings.Contains(a.Fix, "-exit-code 143") {
+			t.Errorf("%s: got %+v", name, a)
+		}
 	}
 }

@@ -52,6 +52,7 @@ func main() {
 		draining.Store(true)
 		awaitProbes(2) // the second probe shows that the first was answered
 		time.Sleep(time.Second)
+		awaitProbes(4) // so the drill has the answer to one that it began after the sleep
 	}
 	_ = srv.Config.Shutdown(context.Background())
 	switch mode {
