@@ -20,11 +20,13 @@ import (
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxgrpc"
 	"github.com/fxgrace/fxgrace/fxhealth"
+	"github.com/fxgrace/fxgrace/internal/socket"
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
+// listen opens a plain TCP socket, as systemd does. net.Listen's is multipath, which socket.Quiesce cannot harm.
 func listen(t *testing.T) net.Listener {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
+	l, err := socket.Listen("127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -35,8 +37,10 @@ func listen(t *testing.T) net.Listener {
 func TestMistakesFailTheStartAndNameTheirFix(t *testing.T) {
 	t.Parallel()
 	taken := listen(t).Addr().String()
+	_, port, _ := net.SplitHostPort(taken)
 	for want, option := range map[string]fx.Option{
 		"set GRPC_ADDR to a free port":     configured(func(o *fxgrpc.Options) { o.Addr = taken }),
+		`cannot listen on ":` + port:       configured(func(o *fxgrpc.Options) { o.Addr = port }),
 		"FileDescriptorName=grpc":          configured(func(o *fxgrpc.Options) { o.Addr = "systemd:grpc" }),
 		"(GRPC_CALL_TIMEOUT) is 30ns":      configured(func(o *fxgrpc.Options) { o.CallTimeout = 30 }),
 		"(GRPC_QUIET_PERIOD) is negative":  configured(func(o *fxgrpc.Options) { o.QuietPeriod = -time.Second }),

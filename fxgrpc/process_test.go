@@ -3,6 +3,7 @@
 package fxgrpc_test
 
 import (
+	"context"
 	"net"
 	"os"
 	"os/exec"
@@ -12,6 +13,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"google.golang.org/grpc"
 
 	"github.com/fxgrace/fxgrace/fxgrpc/example/shoppb"
 	"github.com/fxgrace/fxgrace/internal/testkit"
@@ -27,6 +30,10 @@ func TestTheExampleAsAProcess(t *testing.T) {
 	t.Run("restarts on a held socket with no failed call", func(t *testing.T) {
 		t.Parallel()
 		restartsOnAHeldSocket(t, example)
+	})
+	t.Run("serves a held socket while old calls finish", func(t *testing.T) {
+		t.Parallel()
+		servesWhileOldCallsFinish(t, example)
 	})
 }
 
@@ -50,14 +57,15 @@ func passesTheDrill(t *testing.T, example string) {
 	}
 }
 
-func restartsOnAHeldSocket(t *testing.T, example string) {
+// holdSocket holds a socket as systemd does, and returns a function that starts the example on it.
+func holdSocket(t *testing.T, example string) (addr string, startService func() *testkit.Process) {
 	l := listen(t)
 	socket, err := l.(*net.TCPListener).File()
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer socket.Close()
-	startService := func() *testkit.Process {
+	t.Cleanup(func() { _ = socket.Close() })
+	return l.Addr().String(), func() *testkit.Process {
 		cmd := exec.Command("sh", "-c", `LISTEN_PID=$$ exec "$0"`, example)
 		// The test would run out of patience if the stop waited for this delay.
 		cmd.Env = testkit.Env("LISTEN_FDS=1", "LISTEN_FDNAMES=grpc", "GRPC_ADDR=systemd:grpc", "DRAIN_DELAY=5m", "DRAIN_TIMEOUT=10m")
@@ -66,7 +74,44 @@ func restartsOnAHeldSocket(t *testing.T, example string) {
 		p.Await("RUNNING")
 		return p
 	}
+}
 
+func servesWhileOldCallsFinish(t *testing.T, example string) {
+	addr, startService := holdSocket(t, example)
+	service := startService()
+	ctx, cancel := context.WithTimeout(t.Context(), testkit.Patience)
+	defer cancel()
+	wantServed := func(c client) {
+		t.Helper()
+		if got := c.check(ctx, "liveness"); got != "SERVING" {
+			t.Fatalf("got %s", got)
+		}
+	}
+	old := dial(t, addr)
+	unsent, err := old.NewStream(ctx, &grpc.StreamDesc{ClientStreams: true}, shoppb.Orders_Place_FullMethodName)
+	if err != nil {
+		t.Fatal(err)
+	}
+	wantServed(old) // so the server has the call before it
+
+	service.Signal(syscall.SIGTERM)
+	service.Await("draining")
+	for range 20 {
+		c := dial(t, addr)
+		wantServed(c)
+		_ = c.Close()
+	}
+	_, _ = unsent.SendMsg(&shoppb.PlaceRequest{Item: "tea"}), unsent.CloseSend() // RecvMsg shows a failure
+	if err := unsent.RecvMsg(new(shoppb.Order)); err != nil {
+		t.Errorf("the old call failed: %v", err)
+	}
+	if code := service.Wait(); code != 0 {
+		t.Errorf("the exit code is %d", code)
+	}
+}
+
+func restartsOnAHeldSocket(t *testing.T, example string) {
+	addr, startService := holdSocket(t, example)
 	service := startService()
 	var callers sync.WaitGroup
 	var placed atomic.Int64
@@ -74,7 +119,7 @@ func restartsOnAHeldSocket(t *testing.T, example string) {
 	defer callers.Wait()
 	defer done.Store(true)
 	for range 4 {
-		orders := shoppb.NewOrdersClient(dial(t, l.Addr().String()))
+		orders := shoppb.NewOrdersClient(dial(t, addr))
 		callers.Go(func() {
 			for ; !done.Load(); time.Sleep(2 * time.Millisecond) {
 				if _, err := orders.Place(t.Context(), &shoppb.PlaceRequest{Item: "tea"}); err != nil {

@@ -18,6 +18,7 @@ import (
 	"time"
 
 	"github.com/fxgrace/fxgrace/internal/load"
+	"github.com/fxgrace/fxgrace/internal/socket"
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
@@ -94,12 +95,13 @@ type manager struct {
 func newManager(t *testing.T, bin string) *manager {
 	m := &manager{t: t, bin: bin}
 	for _, addr := range []*string{&m.http, &m.admin} {
-		l, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+		// Plain TCP, like systemd's. net.Listen's is multipath, which socket.Quiesce cannot harm.
+		l, err := socket.Listen("127.0.0.1:0")
 		if err != nil {
 			t.Fatal(err)
 		}
 		defer l.Close()
-		f, err := l.File()
+		f, err := l.(*net.TCPListener).File()
 		if err != nil {
 			t.Fatal(err)
 		}
