@@ -10,9 +10,13 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
 	pb "google.golang.org/grpc/interop/grpc_testing"
 
+	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxgrpc"
+	"github.com/fxgrace/fxgrace/internal/event"
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
@@ -24,32 +28,62 @@ func (s slowLink) Read(b []byte) (int, error) {
 	return s.Conn.Read(b[:min(len(b), 10_000)])
 }
 
-func TestASlowClientGetsItsWholeResponse(t *testing.T) {
-	t.Parallel()
-	const size = 1_500_000
-	g := newGate(t)
-	a := start(t, g.handlers(), delay(0))
-	c := a.dial(grpc.WithStaticStreamWindowSize(2*size), grpc.WithStaticConnWindowSize(2*size),
+// download begins a call whose response only the link can hold back.
+func download(a *app, size int32, creds credentials.TransportCredentials, link func(net.Conn) net.Conn) (client, <-chan error) {
+	c := a.dial(grpc.WithTransportCredentials(creds), grpc.WithStaticStreamWindowSize(2*size), grpc.WithStaticConnWindowSize(2*size),
 		grpc.WithContextDialer(func(ctx context.Context, addr string) (net.Conn, error) {
 			conn, err := new(net.Dialer).DialContext(ctx, "tcp", addr)
 			if err != nil {
 				return nil, err
 			}
-			return slowLink{conn}, conn.(*net.TCPConn).SetReadBuffer(64 << 10)
+			return link(conn), conn.(*net.TCPConn).SetReadBuffer(64 << 10)
 		}))
-	result := background(t.Context(), func(ctx context.Context) error {
+	return c, background(a.t.Context(), func(ctx context.Context) error {
 		_, err := c.UnaryCall(ctx, &pb.SimpleRequest{ResponseSize: size})
 		return err
 	})
-	testkit.Receive(t, g.entered)
-	stopped := a.beginStop()
-	// Once the client has acted on the first GOAWAY, the final one is on its way.
-	testkit.Until(t, "the client is told to leave", func() bool { return c.GetState() != connectivity.Ready })
-	g.open()
-	if err := testkit.Receive(t, result); err != nil {
-		t.Error(err)
+}
+
+func TestASlowClientGetsItsWholeResponse(t *testing.T) {
+	withAndWithoutTLS(t, func(t *testing.T, serverCreds, clientCreds credentials.TransportCredentials) {
+		g := newGate(t)
+		a := start(t, g.handlers(), delay(0), configured(func(o *fxgrpc.Options) { o.Credentials = serverCreds }))
+		c, result := download(a, 1_500_000, clientCreds, func(conn net.Conn) net.Conn { return slowLink{conn} })
+		testkit.Receive(t, g.entered)
+		stopped := a.beginStop()
+		// Once the client has acted on the first GOAWAY, the final one is on its way.
+		testkit.Until(t, "the client is told to leave", func() bool { return c.GetState() != connectivity.Ready })
+		g.open()
+		if err := testkit.Receive(t, result); err != nil {
+			t.Error(err)
+		}
+		a.wantClean(stopped)
+	})
+}
+
+// stalledLink reads nothing between two events.
+type stalledLink struct {
+	net.Conn
+	from, until <-chan struct{}
+}
+
+func (s stalledLink) Read(b []byte) (int, error) {
+	if event.Fired(s.from) {
+		<-s.until
 	}
-	a.wantClean(stopped)
+	return s.Conn.Read(b)
+}
+
+func TestAResponseThatItsClientNeverReadsFailsTheStop(t *testing.T) {
+	t.Parallel()
+	g := newGate(t)
+	// By this work deadline grpc-go has closed the connection, and only the kernel has the response.
+	a := start(t, g.handlers(), budget(fxdrain.Options{Timeout: 37 * time.Second, Reserve: 30 * time.Second}),
+		configured(func(o *fxgrpc.Options) { o.WriteStallTimeout = -1 }))
+	download(a, 500_000, insecure.NewCredentials(), func(conn net.Conn) net.Conn { return stalledLink{conn, g.opened, t.Context().Done()} })
+	testkit.Receive(t, g.entered)
+	g.open()
+	wantError(t, testkit.Receive(t, a.beginStop()), "had not left were closed (1)")
 }
 
 // spyListener hands a test the connections that it accepts.

@@ -15,7 +15,6 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/credentials/insecure"
 	pb "google.golang.org/grpc/interop/grpc_testing"
 	"google.golang.org/grpc/reflection"
 	reflectionpb "google.golang.org/grpc/reflection/grpc_reflection_v1"
@@ -220,29 +219,20 @@ func TestASilentConnectionHoldsBackNoStopAndCostsNoCall(t *testing.T) {
 // grpc-go does not document the call from which conn.SetDeadline learns that a
 // handshake is over. If this fails after an upgrade, look there.
 func TestAConnectionInUseIsNotTakenForASilentOne(t *testing.T) {
-	t.Parallel()
-	serverTLS, clientTLS := secure()
-	for name, c := range map[string]struct {
-		server, client credentials.TransportCredentials
-	}{
-		"plain": {nil, insecure.NewCredentials()},
-		"TLS":   {serverTLS, clientTLS},
-	} {
-		t.Run(name, func(t *testing.T) {
-			g := newGate(t)
-			a := start(t, g.handlers(), delay(0), configured(func(o *fxgrpc.Options) { o.Credentials, o.HandshakeGrace = c.server, time.Millisecond }))
-			client := a.dial(grpc.WithTransportCredentials(c.client))
-			result := background(t.Context(), client.call)
-			testkit.Receive(t, g.entered)
-			stopped := a.beginStop()
-			testkit.Until(t, "the client is told to leave, or cut off", func() bool { return client.GetState() != connectivity.Ready })
-			g.open()
-			if err := testkit.Receive(t, result); err != nil {
-				t.Errorf("the call was cut: %v", err)
-			}
-			a.wantClean(stopped)
-		})
-	}
+	withAndWithoutTLS(t, func(t *testing.T, serverCreds, clientCreds credentials.TransportCredentials) {
+		g := newGate(t)
+		a := start(t, g.handlers(), delay(0), configured(func(o *fxgrpc.Options) { o.Credentials, o.HandshakeGrace = serverCreds, time.Millisecond }))
+		client := a.dial(grpc.WithTransportCredentials(clientCreds))
+		result := background(t.Context(), client.call)
+		testkit.Receive(t, g.entered)
+		stopped := a.beginStop()
+		testkit.Until(t, "the client is told to leave, or cut off", func() bool { return client.GetState() != connectivity.Ready })
+		g.open()
+		if err := testkit.Receive(t, result); err != nil {
+			t.Errorf("the call was cut: %v", err)
+		}
+		a.wantClean(stopped)
+	})
 }
 
 func TestReflectionWorksAndDoesNotHoldTheStop(t *testing.T) {

@@ -238,3 +238,10 @@ var secure = sync.OnceValues(func() (server, client credentials.TransportCredent
 	roots := donor.Client().Transport.(*http.Transport).TLSClientConfig.RootCAs
 	return credentials.NewTLS(&tls.Config{Certificates: donor.TLS.Certificates}), credentials.NewClientTLSFromCert(roots, "")
 })
+
+func withAndWithoutTLS(t *testing.T, test func(t *testing.T, serverCreds, clientCreds credentials.TransportCredentials)) {
+	t.Parallel()
+	serverTLS, clientTLS := secure()
+	t.Run("plain", func(t *testing.T) { t.Parallel(); test(t, nil, insecure.NewCredentials()) })
+	t.Run("TLS", func(t *testing.T) { t.Parallel(); test(t, serverTLS, clientTLS) })
+}
