@@ -2,8 +2,8 @@
 //
 // # Services
 //
-// List [Module] beside fxdrain.Module and fxhealth.Module, and register each
-// service on the [Server] in an fx.Invoke, as you would on a *grpc.Server.
+// List [Module] beside fxdrain.Module and, optionally, fxhealth.Module. Register
+// each service on the [Server] in an fx.Invoke, as you would on a *grpc.Server.
 // [Options] takes your credentials, interceptors and other server options.
 //
 // # Health

@@ -25,7 +25,7 @@ type Options struct {
 	// Addr is the host and port to listen on, a port alone, or "systemd:NAME" for
 	// the socket with that FileDescriptorName. Default ":9090"; GRPC_ADDR.
 	Addr string `env:"GRPC_ADDR"`
-	// Listener is served in place of Addr, and closed by the stop.
+	// Listener is served in place of Addr, and closed by the stop or a failed start.
 	Listener net.Listener `env:"-"`
 
 	// CallTimeout is the deadline of a unary call whose client set none.
