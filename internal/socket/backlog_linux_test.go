@@ -8,17 +8,23 @@ import (
 	"time"
 )
 
-func TestAQuiescedListenerServesItsBacklogAndTakesNoMore(t *testing.T) {
+// withBacklog returns a listener, and a client that it has yet to accept.
+func withBacklog(t *testing.T) (net.Listener, net.Conn) {
 	l, err := Listen("127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer l.Close()
+	t.Cleanup(func() { _ = l.Close() })
 	client, err := net.Dial("tcp", l.Addr().String())
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer client.Close()
+	t.Cleanup(func() { _ = client.Close() })
+	return l, client
+}
+
+func TestAQuiescedListenerServesItsBacklogAndTakesNoMore(t *testing.T) {
+	l, client := withBacklog(t)
 	go func() {
 		for {
 			c, err := l.Accept()
@@ -42,16 +48,7 @@ func TestAQuiescedListenerServesItsBacklogAndTakesNoMore(t *testing.T) {
 }
 
 func TestQuiesceWaitsForAClientThatIsNotYetAccepted(t *testing.T) {
-	l, err := Listen("127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer l.Close()
-	client, err := net.Dial("tcp", l.Addr().String())
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer client.Close()
+	l, _ := withBacklog(t)
 	ctx, cancel := context.WithTimeout(t.Context(), 3*handshakeTime)
 	defer cancel()
 	if Quiesce(ctx, l); ctx.Err() == nil {
