@@ -2,6 +2,7 @@ package fxqueue
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -70,7 +71,14 @@ func (s *subscriber) open(ctx context.Context) (err error) {
 	if err := s.sub.SetPendingLimits(-1, -1); err != nil {
 		return err
 	}
-	return s.conn.callWithRetry(ctx, s.conn.ping)
+	if err := s.conn.callWithRetry(ctx, s.conn.ping); err != nil {
+		return err
+	}
+	// This refusal names no subject, and comes before the ping's answer.
+	if err := s.conn.conn.LastError(); errors.Is(err, nats.ErrMaxSubscriptionsExceeded) {
+		return fmt.Errorf("%w: raise max_subscriptions of the server or the account, or the user's limit", err)
+	}
+	return nil
 }
 
 func (s *subscriber) start() {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxqueue"
+	"github.com/fxgrace/fxgrace/internal/natstest"
 	"github.com/fxgrace/fxgrace/internal/testkit"
 	"github.com/fxgrace/fxgrace/internal/usercode"
 )
@@ -23,16 +24,18 @@ func quotes(handle handler) fxqueue.Subscription {
 	}}
 }
 
-// shout returns once the app's connection has all n messages.
+// shout returns once the app's subscriptions have queued or dropped all n messages.
 func (b *broker) shout(a *app, n int) {
 	for i := range n {
 		if err := b.Conn().Publish("quotes.new", []byte(strconv.Itoa(i))); err != nil {
 			b.t.Fatal(err)
 		}
 	}
-	if err := errors.Join(b.Conn().Flush(), a.client.Conn().Flush()); err != nil {
+	conn, received := a.client.Conn(), make(chan struct{})
+	if err := errors.Join(b.Conn().FlushTimeout(testkit.Patience), conn.FlushTimeout(testkit.Patience), conn.Barrier(func() { close(received) })); err != nil {
 		b.t.Fatal(err)
 	}
+	testkit.Receive(b.t, received)
 }
 
 func TestRequestsGetRepliesAndErrorsStayInTheLog(t *testing.T) {
@@ -140,4 +143,14 @@ func TestASubscriptionLeavesBeforeReadinessHooksAreDone(t *testing.T) {
 	})
 	readiness.open()
 	ok(testkit.Receive(t, stopped))
+}
+
+func TestASubscriptionPastTheServersLimitFailsTheStart(t *testing.T) {
+	t.Parallel()
+	s := natstest.StartConfig(t, `accounts { APP { limits { max_subscriptions: 1 }, users: [{user: app, password: app}] } }
+no_auth_user: app`)
+	first, second := quotes(succeed), quotes(succeed)
+	second.Subject = "prices.*"
+	start(t, s.URL(), subscribe(first)).stop()
+	wantError(t, newApp(t, s.URL(), subscribe(first), subscribe(second)).Start(t.Context()), "subscription to", "max_subscriptions")
 }
