@@ -97,6 +97,8 @@ func (c *Client) close(ctx context.Context) error {
 	case <-ctx.Done():
 		err = ctx.Err()
 	}
+	// nats.go reports a failed publish only after it has stopped counting it as pending.
+	publishes = max(publishes, int(c.lostInDrain.Load()))
 	switch {
 	case acks+publishes > 0:
 		return fmt.Errorf("fxqueue: NATS at %s did not confirm %d acks, whose messages will be delivered again, and %d publishes, which may be lost",

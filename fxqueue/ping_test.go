@@ -11,12 +11,14 @@ import (
 	"github.com/nats-io/nats.go"
 	"go.uber.org/fx"
 	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxdrain/draintest"
 	"github.com/fxgrace/fxgrace/fxqueue"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/testbroker"
 	"github.com/fxgrace/fxgrace/internal/testkit"
+	"github.com/fxgrace/fxgrace/internal/usercode"
 )
 
 // tripwire dials links that break once: at the first ping after the client has
@@ -103,4 +105,51 @@ func TestABufferedPingIsNotALostWrite(t *testing.T) {
 			}
 		})
 	}
+}
+
+// pingHook dials links that hold back the next answer to a ping until onPong returns.
+type pingHook struct{ onPong atomic.Pointer[func()] }
+
+func (h *pingHook) Dial(network, addr string) (net.Conn, error) {
+	conn, err := net.Dial(network, addr)
+	if err != nil {
+		return nil, err
+	}
+	return hooked{conn, h}, nil
+}
+
+type hooked struct {
+	net.Conn
+	hook *pingHook
+}
+
+func (c hooked) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	if bytes.Contains(p[:n], []byte("PONG\r\n")) {
+		if call := c.hook.onPong.Swap(nil); call != nil {
+			(*call)()
+		}
+	}
+	return n, err
+}
+
+func TestAPublishThatFailsDuringTheLastFlushFailsTheStop(t *testing.T) {
+	s, _ := setup(t)
+	hook, g := &pingHook{}, newGate(t)
+	core, logs := observer.New(zap.ErrorLevel)
+	// No health module, so that the flush sends the only ping.
+	var client *fxqueue.Client
+	app := fx.New(fx.NopLogger, fxdrain.Module, fxqueue.Module, draintest.Option, deadline(testkit.Patience),
+		fx.Supply(zap.New(core), testbroker.URL(s.URL())), fx.Populate(&client),
+		options(func(o *fxqueue.Options) {
+			o.Connect, o.PublishTimeout = []nats.Option{nats.SetCustomDialer(hook)}, time.Millisecond
+		}))
+	ok(app.Start(t.Context()))
+	hook.onPong.Store(new(func() { _ = g.then(succeed)(t.Context(), nil) }))
+	stopped := usercode.Go(func() error { return app.Stop(context.Background()) })
+	testkit.Receive(t, g.entered)
+	must(client.JetStream().PublishAsync("nowhere", nil))
+	testkit.Until(t, "the publish fails", func() bool { return logs.FilterMessage("an asynchronous publish failed").Len() > 0 })
+	g.open()
+	wantError(t, testkit.Receive(t, stopped), "1 publishes")
 }
