@@ -146,6 +146,30 @@ func TestLettersThatCannotBeReplayedAreToldApartAndRemoved(t *testing.T) {
 	}
 }
 
+// The stream evicted a first part, and a later attempt stored the whole message again.
+func TestAReplayRemovesTheSpareParts(t *testing.T) {
+	for _, cause := range []string{"declined", "quarantined without being run"} {
+		t.Run(cause, func(t *testing.T) {
+			s, b := setup(t)
+			must(b.CreateStream(t.Context(), deadLetters))
+			for _, part := range []*nats.Msg{format1Part(1, 2, 2, "b"), format1Part(1, 1, 2, "NATS/1.0\r\n\r\na"), format1Part(1, 2, 2, "b")} {
+				part.Header.Set("Fxgrace-Error", cause)
+				must(b.PublishMsg(t.Context(), part))
+			}
+			a := start(t, s.URL())
+			_, err := a.client.Replay(t.Context(), billing(reject))
+			if n := b.stream("DEAD_LETTERS").State.Msgs; err == nil || n != 3 {
+				t.Fatalf("a failed replay left %d of 3 parts: %v", n, err)
+			}
+			var l ledger
+			n, err := a.client.Replay(t.Context(), billing(l.handle))
+			if got := fmt.Sprint(n, l.order, b.stream("DEAD_LETTERS").State.Msgs, err); got != "1 [ab] 0 <nil>" {
+				t.Errorf("replayed, handled, left, error: %s", got)
+			}
+		})
+	}
+}
+
 func TestAStaleIDDiscardsNothing(t *testing.T) {
 	s, b := setup(t)
 	must(b.CreateStream(t.Context(), deadLetters))

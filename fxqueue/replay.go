@@ -123,17 +123,24 @@ func (r *replayer) replayOne(ctx context.Context, h *handler, l letters.Letter) 
 func (r *replayer) replayAll(ctx context.Context, h *handler, endAtStop bool) (result ReplayResult, failure, err error) {
 	r.running.Add(1)
 	defer r.running.Add(-1)
+	// A message that was copied twice can leave spare parts, which look like an incomplete letter with the same key.
+	replayedSplit := map[uint64]bool{}
 	visit := func(l letters.Letter) (more bool, err error) {
 		if r.ctx.Err() != nil || endAtStop && event.Fired(r.seq.Draining()) {
 			return false, errStopping
 		}
 		if l.State == letters.Incomplete {
-			result.Incomplete++
+			if !replayedSplit[l.ID.Key] || l.Delete(ctx) != nil {
+				result.Incomplete++
+			}
 			return true, nil
 		}
 		switch err := r.runInTurn(ctx, h, l); {
 		case err == nil:
 			result.Replayed++
+			if l.IsSplit() {
+				replayedSplit[l.ID.Key] = true
+			}
 		case errors.As(err, new(replayError)):
 			result.Failed++
 			failure = cmp.Or(failure, fmt.Errorf("at sequence %d: %w", l.ID.First, err))
@@ -146,20 +153,21 @@ func (r *replayer) replayAll(ctx context.Context, h *handler, endAtStop bool) (r
 	}
 
 	// A quarantined letter may still crash the process, so it must not come before the others.
-	var quarantined []letters.Letter
+	// Incomplete letters, which the scan gives last, stay behind it.
+	var last []letters.Letter
 	all := letters.Cursor{Subject: r.store.subject(h.origin.Stream, h.origin.Consumer), Next: 1}
 	err = r.store.each(ctx, &all, func(l letters.Letter) (more bool, err error) {
 		switch {
 		case l.State == letters.Foreign:
-		case l.State == letters.Complete && strings.HasPrefix(l.Error, quarantinedError):
-			quarantined = append(quarantined, l)
+		case l.State == letters.Incomplete, l.State == letters.Complete && strings.HasPrefix(l.Error, quarantinedError):
+			last = append(last, l)
 		default:
 			return visit(l)
 		}
 		return true, nil
 	})
-	for ; err == nil && len(quarantined) > 0; quarantined = quarantined[1:] {
-		_, err = visit(quarantined[0])
+	for ; err == nil && len(last) > 0; last = last[1:] {
+		_, err = visit(last[0])
 	}
 	return result, failure, err
 }

@@ -4,6 +4,7 @@
 package letters
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -62,6 +63,9 @@ type Letter struct {
 	seenTo   uint64    // no other part comes before this sequence
 }
 
+// IsSplit says whether the letter has several parts.
+func (l Letter) IsSplit() bool { return len(l.parts) > 1 }
+
 // Read returns the letter with its header and data. It reads every part afresh,
 // so it also finds out if the letter has been deleted since the scan saw it.
 func (l Letter) Read(ctx context.Context) (Letter, error) {
@@ -112,11 +116,9 @@ func (l Letter) deleteIncomplete(ctx context.Context) error {
 		return err
 	}
 	ctx = context.WithoutCancel(ctx)
-	if err := l.deleteParts(ctx); err != nil {
-		return err
-	}
+	deleteErr := l.deleteParts(ctx) // after which some parts may be gone too
 	if err := l.checkNoLaterPart(ctx); !errors.Is(err, ErrBusy) {
-		return err
+		return cmp.Or(deleteErr, err)
 	}
 	for _, part := range copies {
 		if err := l.stream.Put(ctx, part); err != nil {

@@ -15,6 +15,7 @@ type memoryStream struct {
 	parts        []*jetstream.RawStreamMsg // nil where deleted
 	ids          map[string]bool
 	full         bool
+	deleteErr    error // of a deletion that took place
 	beforeDelete func()
 }
 
@@ -41,7 +42,7 @@ func (s *memoryStream) Put(_ context.Context, part *nats.Msg) error {
 func (s *memoryStream) Delete(_ context.Context, sequence uint64) error {
 	s.beforeDelete()
 	s.parts[sequence-1] = nil
-	return nil
+	return s.deleteErr
 }
 
 // only returns the stream's one letter, read whole.
@@ -62,7 +63,7 @@ func (s *memoryStream) only(t *testing.T) Letter {
 // Its writer has then seen every part stored, and gives up the original.
 func TestALetterThatIsFinishedWhileItIsDiscardedIsKept(t *testing.T) {
 	const data = "an order that is split in two"
-	for _, moment := range []string{"before the call", "before the deletion", "and the stream fills"} {
+	for _, moment := range []string{"before the call", "before the deletion", "and the answer is lost", "and the stream fills"} {
 		t.Run(moment, func(t *testing.T) {
 			original := AppendOriginal(nil, &nats.Msg{Data: []byte(data)})
 			parts := Message{Sequence: 7, Original: original, Cause: errors.New("declined")}.Split("DEAD_LETTERS.ORDERS.billing", "", 60)
@@ -71,6 +72,9 @@ func TestALetterThatIsFinishedWhileItIsDiscardedIsKept(t *testing.T) {
 			s.beforeDelete = func() {
 				_ = s.Put(t.Context(), parts[1])
 				s.full = moment == "and the stream fills"
+			}
+			if moment == "and the answer is lost" {
+				s.deleteErr = context.DeadlineExceeded
 			}
 			half := s.only(t)
 			if moment == "before the call" {
