@@ -128,7 +128,9 @@ func TestDomainAndNATSOptions(t *testing.T) {
 	t.Parallel()
 	s := natstest.Start(t, func(o *server.Options) { o.JetStreamDomain = "hub" })
 	closed := make(chan struct{})
-	requests := must(natstest.Connect(t, s.URL()).Conn().SubscribeSync("$JS.API.CONSUMER.MSG.NEXT.>"))
+	observer := natstest.Connect(t, s.URL()).Conn()
+	requests := must(observer.SubscribeSync("$JS.API.CONSUMER.MSG.NEXT.>"))
+	ok(observer.FlushTimeout(testkit.Patience))
 	roundTrip(t, s.URL(), func(o *fxqueue.Options) {
 		o.Domain = "hub"
 		o.Connect = []nats.Option{nats.CustomInboxPrefix("_mine"), nats.ClosedHandler(func(*nats.Conn) { close(closed) })}

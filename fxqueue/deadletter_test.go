@@ -81,7 +81,7 @@ func TestLettersOfAnySizeReplayUnchanged(t *testing.T) {
 	for _, m := range sent {
 		must(b.PublishMsg(t.Context(), m))
 	}
-	a := start(t, s.URL(), consume(billing(func(context.Context, *fxqueue.Message) error {
+	a := start(t, s.URL(), options(patient), consume(billing(func(context.Context, *fxqueue.Message) error {
 		return fxqueue.Permanent(errors.New(strings.Repeat("long ", 14_000)))
 	})))
 	b.awaitSettled()

@@ -116,7 +116,7 @@ func TestALetterIsShownWholeAndAsJSON(t *testing.T) {
 	markup := &nats.Msg{Subject: "orders.<b>", Data: []byte("<script>é</script>"), Header: nats.Header{"Note": {"<i>"}}}
 	must(b.PublishMsg(t.Context(), binary))
 	must(b.PublishMsg(t.Context(), markup))
-	c := start(t, s.URL(), consume(billing(reject))).console()
+	c := start(t, s.URL(), options(patient), consume(billing(reject))).console()
 	b.awaitSettled()
 	letters := c.call("GET /dead-letters", 200).Letters
 

@@ -55,7 +55,7 @@ func TestAPublishWhoseConfirmationIsLostStoresOneCopy(t *testing.T) {
 
 func TestAsyncPublishesKeepTheirOrderAndAreAwaited(t *testing.T) {
 	s, b := setup(t)
-	a := start(t, s.URL(), options(func(o *fxqueue.Options) { o.MaxPendingPublishes = 16 }))
+	a := start(t, s.URL(), options(func(o *fxqueue.Options) { patient(o); o.MaxPendingPublishes = 16 }))
 	var reused []byte
 	for i := range 500 {
 		reused = strconv.AppendInt(reused[:0], int64(i), 10)
@@ -73,7 +73,7 @@ func TestAsyncPublishesKeepTheirOrderAndAreAwaited(t *testing.T) {
 func TestAsyncPublishesAreBoundedAndOutlastAnOutage(t *testing.T) {
 	s, b := setup(t)
 	proxy := natstest.NewProxy(t, s.Addr())
-	a := start(t, proxy.URL(), options(func(o *fxqueue.Options) { patient(o); o.MaxPendingPublishes = 3 }))
+	a := start(t, proxy.URL(), deadline(testkit.Patience), options(func(o *fxqueue.Options) { patient(o); o.MaxPendingPublishes = 3 }))
 	proxy.Down()
 	for range 3 {
 		must(a.client.PublishAsync(t.Context(), order))

@@ -38,9 +38,9 @@ type subscriber struct {
 
 	pendingBytes, dropped, unreported atomic.Int64
 
-	mu    sync.Mutex
-	busy  int  // messages that are waiting or running
-	swept bool // the stop has counted those as abandoned
+	mu         sync.Mutex
+	unfinished int  // messages that are waiting or running
+	abandoned  bool // the stop has given up on those, and counted them
 }
 
 // deniedSubscription holds for one link. nats.go subscribes again on the next.
@@ -127,7 +127,7 @@ func (s *subscriber) receive(msg *nats.Msg) {
 		return
 	}
 	s.mu.Lock()
-	s.busy++
+	s.unfinished++
 	s.mu.Unlock()
 	s.pendingBytes.Add(size)
 	s.queue <- msg
@@ -164,8 +164,8 @@ func (s *subscriber) handleNext(w *worker) bool {
 func (s *subscriber) finished() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.busy--
-	if !s.swept && event.Fired(s.conn.draining) {
+	s.unfinished--
+	if !s.abandoned && event.Fired(s.conn.draining) {
 		s.report.AddFinished(1)
 	}
 }
@@ -193,8 +193,8 @@ func (s *subscriber) drain(ctx context.Context) error {
 	s.workers.stop(unwind)
 	s.reportDropped()
 	s.mu.Lock()
-	lost := s.busy
-	s.swept = true
+	lost := s.unfinished
+	s.abandoned = true
 	s.mu.Unlock()
 	if lost == 0 {
 		return nil
