@@ -91,7 +91,7 @@ func TestEachLetterIsListedOnceHoweverItsPartsAndThePagesFall(t *testing.T) {
 		must(b.PublishMsg(t.Context(), part))
 	}
 
-	a := start(t, s.URL())
+	a := start(t, s.URL(), options(patient))
 	for _, limit := range []int{1, 4, 25, 1000} {
 		got := map[uint64]string{}
 		a.eachLetter(fxqueue.LetterFilter{}, limit, func(l fxqueue.Letter) {
@@ -213,7 +213,7 @@ func TestManyLettersAreListedInOnePageOfMemory(t *testing.T) {
 	}
 	n := must(strconv.Atoi(cmp.Or(os.Getenv("LETTERS"), count)))
 	b.storeLetters(n)
-	a := start(t, s.URL())
+	a := start(t, s.URL(), options(patient))
 
 	// The server shares the heap, and its caches come and go. So weigh only what the listing allocated.
 	inUse := func() (bytes int64) {

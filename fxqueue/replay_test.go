@@ -49,7 +49,7 @@ func TestReplaysAtOnceRunEachLetterOnceAndInOrder(t *testing.T) {
 	const n = 100
 	b.storeLetters(n)
 	var l ledger
-	a := start(t, s.URL(), consume(billing(l.handle)))
+	a := start(t, s.URL(), options(patient), consume(billing(l.handle)))
 	released := usercode.Go(func() error { _, err := a.client.Replay(t.Context(), billing(l.handle)); return err })
 	for _, replay := range []<-chan error{released, a.replayingAll(), a.replayingAll()} {
 		ok(testkit.Receive(t, replay))
