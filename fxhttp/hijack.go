@@ -10,6 +10,7 @@ import (
 	"runtime"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 	"weak"
 
@@ -103,13 +104,27 @@ func (h *hijack) isClosed() bool { return event.Fired(h.closed) }
 // dropped says whether a garbage collection has shown that the app can no longer use the connection.
 func (h *hijack) dropped() bool { return h.wrapper.Value() == nil && !h.exposed.Load() }
 
+// socket is the connection below any TLS.
+func (h *hijack) socket() net.Conn {
+	if h.tracked != nil {
+		return h.tracked.socket
+	}
+	return h.conn
+}
+
+// socketClosed finds a Close that went around the wrapper, through NetConn.
+func (h *hijack) socketClosed() bool {
+	c, ok := h.socket().(syscall.Conn)
+	if !ok {
+		return false
+	}
+	raw, err := c.SyscallConn()
+	return err == nil && raw.Control(func(uintptr) {}) != nil
+}
+
 // awaitHangUp returns true once the client has closed its side, or false once the connection is closed.
 func (h *hijack) awaitHangUp() bool {
-	c := h.conn
-	if h.tracked != nil {
-		c = h.tracked.socket
-	}
-	for wait := minHijackPoll; !socket.HungUp(c); wait = min(2*wait, maxHijackPoll) {
+	for wait := minHijackPoll; !socket.HungUp(h.socket()); wait = min(2*wait, maxHijackPoll) {
 		select {
 		case <-h.closed:
 			return false
@@ -137,6 +152,9 @@ func (x *exchange) outlive(h *hijack) {
 	defer rt.endHalfClose()
 	defer h.close()
 	for !h.dropped() {
+		if h.socketClosed() {
+			return
+		}
 		select {
 		case <-h.closed:
 			return

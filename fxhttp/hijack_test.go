@@ -80,6 +80,24 @@ func TestAHijackedConnectionThatIsNeverClosedDoesNotKeepItsSocket(t *testing.T) 
 	})
 }
 
+func TestAHijackedConnectionMayBeClosedThroughItsOriginal(t *testing.T) {
+	needKernelQueues(t)
+	each(t, http1Modes, func(t *testing.T, m mode) {
+		s := start(t, m, nil, delay(0), handle("/", hijacking(func(c net.Conn, _ *bufio.ReadWriter) {
+			original := c.(interface{ NetConn() net.Conn }).NetConn()
+			go func() { _, _ = io.Copy(io.Discard, original); _ = original.Close() }()
+		})))
+		c := s.dial().send("GET /").wantLine("hi")
+		c.closeWrite()
+		c.wantClosed()
+		testkit.Until(t, "the server has let it go", func() bool { return s.Connections() == 0 })
+		s.wantClean(s.beginStop())
+		if records := s.logs.FilterMessageSnippet("left open").All(); len(records) > 0 {
+			t.Errorf("logged %v", records)
+		}
+	})
+}
+
 func TestAHalfClosedConnectionCanStillBeAnswered(t *testing.T) {
 	each(t, http1Modes, func(t *testing.T, m mode) {
 		answer := make(chan func(), 1)
