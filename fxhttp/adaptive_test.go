@@ -141,7 +141,7 @@ func TestWhatTheAdaptiveLimitLeavesAlone(t *testing.T) {
 }
 
 // hijackable is a recorder with a connection to give up.
-type hijackable struct{ http.ResponseWriter }
+type hijackable struct{ *httptest.ResponseRecorder }
 
 func (hijackable) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	c, _ := net.Pipe()
@@ -149,29 +149,71 @@ func (hijackable) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 }
 
 func TestWebSocketsInAMountedRouterAreNoBacklog(t *testing.T) {
+	logs := wantNoBacklog(t, func(w http.ResponseWriter, _ *http.Request) {
+		c, _, _ := w.(http.Hijacker).Hijack()
+		time.Sleep(30 * time.Second)
+		_ = c.Close()
+	})
+	if logs.Len() > 0 {
+		t.Errorf("logged %v", logs.All())
+	}
+}
+
+func TestServerSentEventsInAMountedRouterAreNoBacklog(t *testing.T) {
+	for _, contentType := range []string{"text/event-stream", "Text/Event-Stream ; charset=utf-8"} {
+		wantNoBacklog(t, func(w http.ResponseWriter, r *http.Request) {
+			w.Header().Set("Content-Type", contentType)
+			for r.Context().Err() == nil && http.NewResponseController(w).Flush() == nil {
+				time.Sleep(10 * time.Second)
+			}
+		})
+	}
+}
+
+// wantNoBacklog opens a thousand streams beside healthy requests, in one mounted router.
+// It returns what was logged.
+func wantNoBacklog(t *testing.T, stream http.HandlerFunc) (logs *observer.ObservedLogs) {
 	synctest.Test(t, func(t *testing.T) {
 		mux := http.NewServeMux()
 		mux.Handle("/orders", pooled())
-		mux.HandleFunc("/ws", func(w http.ResponseWriter, _ *http.Request) {
-			c, _, _ := w.(http.Hijacker).Hijack()
-			time.Sleep(30 * time.Second)
-			_ = c.Close()
-		})
+		mux.Handle("/stream", stream)
 		s := simulate(t, adaptive, route(fxhttp.Route{Pattern: "/", Handler: mux}))
 		s.offer(20, 10*time.Second, "/orders")
-		var sockets sync.WaitGroup
-		sockets.Go(func() {
+		var streams sync.WaitGroup
+		streams.Go(func() {
 			for i := range 1000 { // ever faster, as when another replica's clients come over
 				time.Sleep(10 * time.Second / time.Duration(10+i))
-				sockets.Go(func() {
-					s.ServeHTTP(hijackable{httptest.NewRecorder()}, httptest.NewRequest(http.MethodGet, "/ws", nil))
+				streams.Go(func() {
+					defer func() { _ = recover() }() // as net/http does, for a response that its timeout cuts
+					s.ServeHTTP(hijackable{httptest.NewRecorder()}, httptest.NewRequest(http.MethodGet, "/stream", nil))
 				})
 			}
 		})
-		if got := s.offer(20, 80*time.Second, "/orders")["/orders"]; len(got) != 1 || s.logs.Len() > 0 {
-			t.Errorf("a healthy service answered %v, and logged %v", got, s.logs.All())
+		got := s.offer(20, 80*time.Second, "/orders")["/orders"]
+		if limits := s.logs.FilterMessageSnippet("adaptive"); len(got) != 1 || limits.Len() > 0 {
+			t.Errorf("a healthy service answered %v, and logged %v", got, limits.All())
 		}
-		sockets.Wait()
+		streams.Wait()
+		logs = s.logs
+	})
+	return logs
+}
+
+func TestTheAdaptiveLimitIsNotBlindedByFlushes(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		mux, work := http.NewServeMux(), pooled()
+		mux.HandleFunc("/orders", func(w http.ResponseWriter, r *http.Request) { w.(http.Flusher).Flush(); work(w, r) })
+		mux.HandleFunc("/feed", func(w http.ResponseWriter, _ *http.Request) { // if each flush ended it, these would hide the backlog
+			w.Header().Set("Content-Type", "text/event-stream")
+			for range 3 {
+				w.(http.Flusher).Flush()
+			}
+		})
+		s := simulate(t, adaptive, route(fxhttp.Route{Pattern: "/", Handler: mux}))
+		s.offer(poolCapacity, 3*time.Second, "/orders", "/feed")
+		if got := s.offer(6*poolCapacity, 2*time.Second, "/orders", "/feed")["/orders"]; got[503] == 0 {
+			t.Errorf("at three times the capacity the answers were %v", got)
+		}
 	})
 }
 

@@ -28,8 +28,10 @@ type exchange struct {
 	ctx      requestContext
 	response response
 
-	ticket limiter.Ticket
-	timer  *requestTimer // nil if the route has no timeout
+	ticket         limiter.Ticket
+	ticketReturned atomic.Bool
+
+	timer *requestTimer // nil if the route has no timeout
 	// answered is nil unless the handler has a goroutine of its own. It receives
 	// once the response is settled: true from the handler, false from the timer.
 	answered chan bool
@@ -175,8 +177,8 @@ func (x *exchange) finish(crash error) {
 	d := x.in.route.dispatcher
 	d.timers.stop(x.timer)
 	expired := x.ctx.timeLeft() <= 0
-	if x.in.route.adaptive != nil && x.response.currentHijack() == nil {
-		x.in.route.adaptive.Done(x.ticket, outcomeOf(x.ctx.parent, expired))
+	if x.in.route.adaptive != nil {
+		x.returnTicket(outcomeOf(x.ctx.parent, expired))
 	}
 	if crash != nil {
 		x.crashed(crash)
@@ -192,6 +194,14 @@ func (x *exchange) finish(crash error) {
 		_ = writer{x}.SetReadDeadline(deadlineIn(d.opts.ReadTimeout))
 	}
 	x.response.complete()
+}
+
+// returnTicket ends the request for the adaptive limit, once. A request that turns
+// into a stream ends there, since the stream's life is no latency.
+func (x *exchange) returnTicket(outcome limiter.Outcome) {
+	if adaptive := x.in.route.adaptive; adaptive != nil && !x.ticketReturned.Swap(true) {
+		adaptive.Done(x.ticket, outcome)
+	}
 }
 
 func (x *exchange) crashed(crash error) {

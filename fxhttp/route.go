@@ -88,7 +88,7 @@ func (d *dispatcher) newRoute(r Route) *route {
 func (rt *route) isFront() bool { return rt == rt.dispatcher.front }
 
 // admit takes the request's slots, or says why it is refused. The ticket is for
-// the adaptive limit, and is due back when the handler returns or hijacks.
+// the adaptive limit, and is due back through returnTicket.
 func (rt *route) admit(contentLength int64) (limiter.Ticket, *Error) {
 	if rt.maxBody >= 0 && contentLength > rt.maxBody {
 		return limiter.Ticket{}, errTooLarge

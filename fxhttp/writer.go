@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"net"
 	"net/http"
+	"strings"
 	"sync"
 	"time"
 
@@ -90,12 +91,24 @@ func (w writer) WriteString(s string) (int, error) {
 func (w writer) Flush() { _ = w.FlushError() }
 
 func (w writer) FlushError() error {
-	r := &w.x.response
-	if err := r.lockWriter(r.beginLocked); err != nil {
+	r, sendsEvents := &w.x.response, false
+	err := r.lockWriter(func() {
+		r.beginLocked()
+		sendsEvents = r.in.route.adaptive != nil && isEventStream(r.in.w.Header())
+	})
+	if err != nil {
 		return err
+	}
+	if sendsEvents {
+		defer w.x.returnTicket(limiter.Answered) // it may log, so not while it has the writer
 	}
 	defer r.unlockWriter()
 	return http.NewResponseController(r.in.w).Flush()
+}
+
+func isEventStream(h http.Header) bool {
+	mediaType, _, _ := strings.Cut(h.Get("Content-Type"), ";")
+	return strings.EqualFold(strings.TrimSpace(mediaType), "text/event-stream")
 }
 
 func (w writer) SetReadDeadline(t time.Time) error {
@@ -138,9 +151,7 @@ func (w http1Writer) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	if adaptive := w.x.in.route.adaptive; adaptive != nil { // the connection's life is no latency
-		adaptive.Done(w.x.ticket, limiter.Answered)
-	}
+	w.x.returnTicket(limiter.Answered)
 	if front := w.x.in.front; front != nil {
 		if outer := front.response.currentHijack(); outer != nil {
 			outer.handedOn.Store(true)

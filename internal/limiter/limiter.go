@@ -126,7 +126,7 @@ func (r *Route) admit(now time.Duration) (ok bool, event *Event) {
 	return true, event
 }
 
-// Done ends a request. Call it when the handler returns or hijacks, even if the request was answered earlier.
+// Done ends a request. Call it when the handler returns or begins a stream, even if the request was answered earlier.
 func (r *Route) Done(t Ticket, outcome Outcome) {
 	r.finished.Add(1)
 	if t.start != 0 || !r.sparse.Load() { // a controller must hear of every request
