@@ -79,18 +79,19 @@ func TestAConnectionWithARequestNeverMakesRoom(t *testing.T) {
 }
 
 func TestBusyClientsAreAskedToMakeRoom(t *testing.T) {
-	t.Parallel()
-	g := newGate(t)
-	s := start(t, http1, maxConnections(1), route(fxhttp.Route{Pattern: "/slow", Handler: g}), handle("/", hello))
-	busy := s.dial().write("GET /slow HTTP/1.1\r\nHost: test\r\n\r\nGET / HTTP/1.1\r\nHost: test\r\n\r\n")
-	testkit.Receive(t, g.entered)
-	waiting := s.dial().send("GET /")
-	testkit.Until(t, "the second client waits", s.Crowded)
-	g.open()
-	if busy.reply().want(t, 200, "hello"); !busy.reply().want(t, 200, "hello").close {
-		t.Error("the busy client was not asked to leave")
-	}
-	waiting.reply().want(t, 200, "hello")
+	each(t, []mode{http1}, inVirtualTime(func(t *testing.T, m mode) {
+		g := newGate(t)
+		s := start(t, m, maxConnections(1), route(fxhttp.Route{Pattern: "/slow", Handler: g}), handle("/", hello))
+		busy := s.dial().write("GET /slow HTTP/1.1\r\nHost: test\r\n\r\nGET / HTTP/1.1\r\nHost: test\r\n\r\n")
+		testkit.Receive(t, g.entered)
+		waiting := s.dial().send("GET /")
+		testkit.Until(t, "the second client waits", s.Crowded)
+		g.open()
+		if busy.reply().want(t, 200, "hello"); !busy.reply().want(t, 200, "hello").close {
+			t.Error("the busy client was not asked to leave")
+		}
+		waiting.reply().want(t, 200, "hello")
+	}))
 }
 
 func TestAConnectionThatWaitsForRoomIsServedByTheStop(t *testing.T) {

@@ -116,17 +116,18 @@ func TestProbesDoNotKeepTheListenerOpen(t *testing.T) {
 }
 
 func TestAConnectionThatHasYetToAskKeepsTheListenerOpenForAWhile(t *testing.T) {
-	t.Parallel()
-	const quiet = 4 * enough
-	s := start(t, http1, waits(quiet, 0), delay(soon))
-	stopped := s.beginStop()
-	time.Sleep(10 * soon) // or the quiet period would end at the same time anyway
-	dialled := time.Now()
-	s.dial()
-	if testkit.Receive(t, s.ListenerClosed()); time.Since(dialled) < quiet {
-		t.Error("the listener closed while a first request could be on its way")
-	}
-	s.wantClean(stopped)
+	each(t, []mode{http1}, inVirtualTime(func(t *testing.T, m mode) {
+		const quiet = 4 * enough
+		s := start(t, m, waits(quiet, 0), delay(soon))
+		stopped := s.beginStop()
+		time.Sleep(10 * soon) // or the quiet period would end at the same time anyway
+		dialled := time.Now()
+		s.dial()
+		if testkit.Receive(t, s.ListenerClosed()); time.Since(dialled) < quiet {
+			t.Error("the listener closed while a first request could be on its way")
+		}
+		s.wantClean(stopped)
+	}))
 }
 
 // laggingListener accepts only once the stop has begun, and then slowly.
@@ -156,14 +157,15 @@ func TestTheBacklogIsServedBeforeTheListenerCloses(t *testing.T) {
 }
 
 func TestEndlessRoutingDoesNotFailTheStop(t *testing.T) {
-	t.Parallel()
-	s := start(t, http1, waits(forever, forever), budget(fxdrain.Options{Timeout: 5 * time.Second, Delay: soon}), handle("/", hello))
-	s.dial().send("GET /").reply().want(t, 200, "hello")
-	s.wantClean(s.beginStop())
+	each(t, []mode{http1}, inVirtualTime(func(t *testing.T, m mode) {
+		s := start(t, m, waits(forever, forever), budget(fxdrain.Options{Timeout: 5 * time.Second, Delay: soon}), handle("/", hello))
+		s.dial().send("GET /").reply().want(t, 200, "hello")
+		s.wantClean(s.beginStop())
+	}))
 }
 
 func TestTheWorkDeadline(t *testing.T) {
-	eachAlone(t, modes, func(t *testing.T, m mode) {
+	eachAlone(t, modes, inVirtualTime(func(t *testing.T, m mode) {
 		deaf, entered, causes := newGate(t), make(chan bool, 3), make(chan error, 3)
 		heed := func(r *http.Request) {
 			entered <- true
@@ -205,25 +207,27 @@ func TestTheWorkDeadline(t *testing.T) {
 		if report, _ := s.seq.Report(); report.Requests != (fxdrain.Tally{Abandoned: 4}) {
 			t.Errorf("the report counts %+v", report.Requests)
 		}
-	})
+	}))
 }
 
-func TestTheWorkDeadlineNamesStuckMiddlewareAndClients(t *testing.T) { // not in parallel: see eachAlone
-	short := budget(fxdrain.Options{Timeout: 10*time.Second + soon, Reserve: 10 * time.Second})
-	g := newGate(t)
-	s := start(t, http1, use(func(http.Handler) http.Handler { return g }), short)
-	s.getLater("/")
-	testkit.Receive(t, g.entered)
-	stuck := s.beginStop()
+func TestTheWorkDeadlineNamesStuckMiddlewareAndClients(t *testing.T) {
+	eachAlone(t, []mode{http1}, inVirtualTime(func(t *testing.T, m mode) {
+		short := budget(fxdrain.Options{Timeout: 10*time.Second + soon, Reserve: 10 * time.Second})
+		g := newGate(t)
+		s := start(t, m, use(func(http.Handler) http.Handler { return g }), short)
+		s.getLater("/")
+		testkit.Receive(t, g.entered)
+		stuck := s.beginStop()
 
-	// net/http waits for the rest of an unread body before it sends the response.
-	entered := make(chan bool, 1)
-	other := start(t, http1, nil, short, handle("/", func(http.ResponseWriter, *http.Request) { entered <- true }))
-	other.dial().send("POST /", "Content-Length: 5")
-	testkit.Receive(t, entered)
-	other.awaitRest()
-	wantText(t, testkit.Receive(t, other.beginStop()), "still sending or receiving were closed (1)")
-	wantText(t, testkit.Receive(t, stuck), "(middleware) (1)")
+		// net/http waits for the rest of an unread body before it sends the response.
+		entered := make(chan bool, 1)
+		other := start(t, m, nil, short, handle("/", func(http.ResponseWriter, *http.Request) { entered <- true }))
+		other.dial().send("POST /", "Content-Length: 5")
+		testkit.Receive(t, entered)
+		other.awaitRest()
+		wantText(t, testkit.Receive(t, other.beginStop()), "still sending or receiving were closed (1)")
+		wantText(t, testkit.Receive(t, stuck), "(middleware) (1)")
+	}))
 }
 
 func startLoad(t *testing.T, cfg load.Config) *load.Run {

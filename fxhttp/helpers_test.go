@@ -49,6 +49,7 @@ var certificate = sync.OnceValues(func() (tls.Certificate, *x509.CertPool) {
 type mode struct {
 	name                            string
 	http2, secure, middleware, thin bool
+	virtual                         bool // see inVirtualTime
 }
 
 var (
@@ -68,8 +69,8 @@ func each(t *testing.T, modes []mode, test func(*testing.T, mode)) {
 }
 
 // eachAlone is for a test that keeps the cores busy, and would starve those that time something.
-// It is also for one that abandons a handler: the stop then pauses the process to read every
-// goroutine's stack, and has only two seconds in all.
+// It is also for one that reaches the work deadline: the stop then pauses the process to read
+// every goroutine's stack, and has only two seconds in all.
 func eachAlone(t *testing.T, modes []mode, test func(*testing.T, mode)) {
 	for _, m := range modes {
 		t.Run(m.name, func(t *testing.T) {
@@ -107,6 +108,7 @@ type service struct {
 	seq     *fxdrain.Sequence
 	logs    *observer.ObservedLogs
 	client  *http.Client
+	memory  *memoryListener // nil in real time
 	stopErr func() error
 }
 
@@ -137,6 +139,10 @@ func start(t *testing.T, m mode, configure func(*fxhttp.Options), options ...fx.
 			if cert, _ := certificate(); m.secure {
 				o.TLSConfig = &tls.Config{Certificates: []tls.Certificate{cert}}
 			}
+			if m.virtual {
+				s.memory = newMemoryListener()
+				o.Listener = s.memory
+			}
 			if m.middleware {
 				o.Middleware = append(o.Middleware, wrapWriter)
 			}
@@ -157,7 +163,9 @@ func start(t *testing.T, m mode, configure func(*fxhttp.Options), options ...fx.
 		s.awaitRest()
 		testkit.Until(t, "every connection is closed", func() bool { return s.Connections() == 0 })
 	})
-	s.client = m.client(t)
+	if s.client = m.client(t); m.virtual {
+		s.client.Transport.(*http.Transport).DialContext = s.memory.dial
+	}
 	return s
 }
 
@@ -255,14 +263,25 @@ type socket struct {
 	r *bufio.Reader
 }
 
-func (s *service) dial() *socket {
+// connect returns a connection with no TLS yet.
+func (s *service) connect() net.Conn {
 	s.t.Helper()
-	c, err := net.Dial("tcp", s.Addr().String())
+	dial := new(net.Dialer).DialContext
+	if s.mode.virtual {
+		dial = s.memory.dial
+	}
+	c, err := dial(context.Background(), "tcp", s.Addr().String())
 	if err != nil {
 		s.t.Fatal(err)
 	}
 	s.t.Cleanup(func() { _ = c.Close() })
 	_ = c.SetDeadline(time.Now().Add(testkit.Patience))
+	return c
+}
+
+func (s *service) dial() *socket {
+	s.t.Helper()
+	c := s.connect()
 	if _, roots := certificate(); s.mode.secure {
 		c = tls.Client(c, &tls.Config{RootCAs: roots, ServerName: "127.0.0.1"})
 	}

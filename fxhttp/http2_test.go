@@ -60,7 +60,7 @@ func clientTLS(protocols ...string) *tls.Config {
 // dialHTTP2 opens windows so wide that only TCP holds the server back.
 func (s *service) dialHTTP2() *framer {
 	s.t.Helper()
-	f := &framer{dialTCP(s.t, s.Addr()), s.t}
+	f := &framer{s.connect(), s.t}
 	if s.mode.secure {
 		f.Conn = tls.Client(f.Conn, clientTLS("h2"))
 	}
@@ -166,7 +166,7 @@ func TestANewConnectionIsNotAdvisedAlongWithItsSettings(t *testing.T) {
 }
 
 func TestTheFinalGoAwayFollowsTheGrace(t *testing.T) {
-	each(t, http2Modes, func(t *testing.T, m mode) {
+	each(t, http2Modes, inVirtualTime(func(t *testing.T, m mode) {
 		s := start(t, m, nil, handle("/", hello))
 		c := s.dialHTTP2()
 		c.get(1).wantHello()
@@ -174,7 +174,7 @@ func TestTheFinalGoAwayFollowsTheGrace(t *testing.T) {
 		c.wantGoAway(anyStream, 0)
 		c.wantGoAway(1, 0)
 		s.wantClean(stopped) // though the client never closes
-	})
+	}))
 }
 
 func TestAClientThatHasReadTheAdvisoryIsNotWaitedFor(t *testing.T) {

@@ -59,7 +59,7 @@ func needKernelQueues(t *testing.T) {
 
 func TestAResponseThatIsNeverReceivedFailsTheStop(t *testing.T) {
 	needKernelQueues(t)
-	each(t, []mode{http1, cleartext}, func(t *testing.T, m mode) {
+	eachAlone(t, []mode{http1, cleartext}, func(t *testing.T, m mode) {
 		s := start(t, m, nil, budget(fxdrain.Options{Timeout: 12 * time.Second, Reserve: 10 * time.Second}), handle("/", sendLarge))
 		if m.http2 {
 			s.dialHTTP2().get(1).await(headersFrame)
@@ -73,7 +73,7 @@ func TestAResponseThatIsNeverReceivedFailsTheStop(t *testing.T) {
 
 func TestAnEarlierStreamDoesNotExcuseCuttingAResponse(t *testing.T) {
 	needKernelQueues(t)
-	each(t, []mode{http1, cleartext}, func(t *testing.T, m mode) {
+	eachAlone(t, []mode{http1, cleartext}, func(t *testing.T, m mode) {
 		var polled atomic.Bool
 		pollFirst := use(func(next http.Handler) http.Handler { // the framer asks only for "/"
 			return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

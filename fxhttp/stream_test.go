@@ -89,30 +89,28 @@ func TestStreamsThatDoNotWatchTheDrainEndAfterTheirGrace(t *testing.T) {
 }
 
 func TestHijackedConnectionsThatIgnoreTheDrain(t *testing.T) {
-	eachAlone(t, http1Modes, func(t *testing.T, m mode) {
-		echo := func(w http.ResponseWriter, _ *http.Request) {
-			c, _, _ := w.(http.Hijacker).Hijack()
-			_, _ = io.WriteString(c, c.(interface{ NetConn() net.Conn }).NetConn().LocalAddr().Network())
-			go func() { _, _ = io.Copy(c, c); _ = c.Close() }()
-		}
-		attach := func(s *service) *socket {
-			c := s.dial().send("GET /")
-			if _, err := io.ReadFull(c.r, make([]byte, len("tcp"))); err != nil {
-				t.Fatal(err)
-			}
-			return c
-		}
-		s := start(t, m, streamGrace(0), delay(0), stream("/", echo))
-		c := attach(s)
+	each(t, http1Modes, func(t *testing.T, m mode) {
+		s := start(t, m, streamGrace(0), delay(0), stream("/", echoHijacked))
+		c := s.dial().send("GET /").wantLine("tcp")
 		s.wantClean(s.beginStop())
 		c.wantClosed()
+	})
+}
 
-		// On an ordinary route it is work, and has until the work deadline.
-		s = start(t, m, streamGrace(0), budget(fxdrain.Options{Timeout: 10*time.Second + soon, Reserve: 10 * time.Second}), handle("/", echo))
-		c = attach(s)
+// echoHijacked names its network, and echoes until the connection ends.
+func echoHijacked(w http.ResponseWriter, _ *http.Request) {
+	c, _, _ := w.(http.Hijacker).Hijack()
+	fmt.Fprintln(c, c.(interface{ NetConn() net.Conn }).NetConn().LocalAddr().Network())
+	go func() { _, _ = io.Copy(c, c); _ = c.Close() }()
+}
+
+func TestAHijackedConnectionOnAnOrdinaryRouteHasUntilTheWorkDeadline(t *testing.T) {
+	eachAlone(t, http1Modes, inVirtualTime(func(t *testing.T, m mode) {
+		s := start(t, m, streamGrace(0), budget(fxdrain.Options{Timeout: 15 * time.Second, Reserve: 10 * time.Second}), handle("/", echoHijacked))
+		c := s.dial().send("GET /").wantLine("pipe")
 		wantText(t, testkit.Receive(t, s.beginStop()), "abandoned: / (1)")
 		c.wantClosed()
-	})
+	}))
 }
 
 func TestOnlyTheRouteMakesAStream(t *testing.T) {
@@ -131,7 +129,7 @@ func TestOnlyTheRouteMakesAStream(t *testing.T) {
 }
 
 func TestAStreamsUploadOutlivesTheReadTimeout(t *testing.T) {
-	each(t, modes, func(t *testing.T, m mode) {
+	each(t, modes, inVirtualTime(func(t *testing.T, m mode) {
 		s := start(t, m, func(o *fxhttp.Options) { o.ReadTimeout, o.MaxBodyBytes = enough, 10 }, handle("/", measure), stream("/stream", measure))
 		upload := func(path string) (*io.PipeWriter, <-chan reply) {
 			body, send := io.Pipe()
@@ -149,25 +147,18 @@ func TestAStreamsUploadOutlivesTheReadTimeout(t *testing.T) {
 		_ = send.Close()
 		testkit.Receive(t, streamed).want(t, 200, "7 bytes")
 		s.post("/stream", unsized("eleven long")).want(t, 413, tooLargeBody)
-	})
+	}))
 }
 
 // net/http reads what is left of a body before it sends the response.
 func TestAStreamThatHasEndedDoesNotWaitForeverForItsUpload(t *testing.T) {
-	each(t, http1Modes, func(t *testing.T, m mode) {
+	each(t, http1Modes, inVirtualTime(func(t *testing.T, m mode) {
 		s := start(t, m, func(o *fxhttp.Options) { o.ReadTimeout = enough }, stream("/", hello))
 		c := s.dial().send("POST /", "Content-Length: 10")
 		c.reply().want(t, 200, "hello")
 		c.wantClosed()
-	})
+	}))
 }
-
-// unreachable is a listener that nobody can dial, so that a server can run in virtual time.
-type unreachable chan struct{}
-
-func (l unreachable) Accept() (net.Conn, error) { <-l; return nil, net.ErrClosed }
-func (l unreachable) Close() error              { close(l); return nil }
-func (unreachable) Addr() net.Addr              { return &net.TCPAddr{} }
 
 func TestTheStopWaitsForAHandlerWithNoConnection(t *testing.T) {
 	for name, tc := range map[string]struct {
@@ -186,7 +177,7 @@ func TestTheStopWaitsForAHandlerWithNoConnection(t *testing.T) {
 				tc.route.Handler = http.HandlerFunc(func(http.ResponseWriter, *http.Request) { time.Sleep(time.Minute); done.Store(true) })
 				app, _ := newApp(fxhttp.Module, delay(0), pool(&done), route(tc.route), fx.Populate(&server),
 					configured(func(o *fxhttp.Options) {
-						o.Listener, o.Middleware, o.StreamGrace = make(unreachable), tc.middleware, forever
+						o.Listener, o.Middleware, o.StreamGrace = newMemoryListener(), tc.middleware, forever
 					}))
 				if err := app.Start(t.Context()); err != nil {
 					t.Fatal(err)

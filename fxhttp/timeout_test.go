@@ -123,7 +123,7 @@ func TestHandlersThatFinishAtTheirDeadline(t *testing.T) {
 }
 
 func TestAResponseThatOutlivesItsTimeoutIsCut(t *testing.T) {
-	each(t, modes, func(t *testing.T, m mode) {
+	each(t, modes, inVirtualTime(func(t *testing.T, m mode) {
 		g := newGate(t)
 		s := start(t, m, func(o *fxhttp.Options) { o.RequestTimeout = enough },
 			handle("/hangs", func(w http.ResponseWriter, r *http.Request) { hello(w, r); g.ServeHTTP(w, r) }),
@@ -131,7 +131,7 @@ func TestAResponseThatOutlivesItsTimeoutIsCut(t *testing.T) {
 		hangs := s.getLater("/hangs")
 		s.get("/stops-short").wantCut(t)
 		testkit.Receive(t, hangs).wantCut(t)
-	})
+	}))
 }
 
 func TestACopyFromASilentSourceStillTimesOut(t *testing.T) {
@@ -197,7 +197,7 @@ func TestAClientThatDoesNotReadFreesItsSlot(t *testing.T) {
 }
 
 func TestRoutesWithoutATimeoutMayBeSilent(t *testing.T) {
-	each(t, modes, func(t *testing.T, m mode) {
+	each(t, modes, inVirtualTime(func(t *testing.T, m mode) {
 		slow := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			w.(http.Flusher).Flush()
 			time.Sleep(3 * enough / 2)
@@ -210,28 +210,29 @@ func TestRoutesWithoutATimeoutMayBeSilent(t *testing.T) {
 		stream := s.getLater("/stream")
 		s.get("/untimed").want(t, 200, "false <nil>")
 		testkit.Receive(t, stream).want(t, 200, "false <nil>")
-	})
+	}))
 }
 
 func TestReadTimeouts(t *testing.T) {
-	t.Parallel()
-	echo := func(w http.ResponseWriter, r *http.Request) {
-		body, err := io.ReadAll(r.Body)
-		fmt.Fprintf(w, "%s %v", body, err)
-	}
-	s := start(t, http1, func(o *fxhttp.Options) { o.ReadHeaderTimeout, o.ReadTimeout = enough, enough },
-		handle("/", echo), route(fxhttp.Route{Pattern: "/upload", Handler: http.HandlerFunc(echo), Timeout: time.Minute}))
-	idle := s.dial()
-	idle.send("GET /").reply().want(t, 200, "")
-	upload := s.dial().send("POST /upload", "Content-Length: 4").write("sl")
+	each(t, []mode{http1}, inVirtualTime(func(t *testing.T, m mode) {
+		echo := func(w http.ResponseWriter, r *http.Request) {
+			body, err := io.ReadAll(r.Body)
+			fmt.Fprintf(w, "%s %v", body, err)
+		}
+		s := start(t, m, func(o *fxhttp.Options) { o.ReadHeaderTimeout, o.ReadTimeout = enough, enough },
+			handle("/", echo), route(fxhttp.Route{Pattern: "/upload", Handler: http.HandlerFunc(echo), Timeout: time.Minute}))
+		idle := s.dial()
+		idle.send("GET /").reply().want(t, 200, "")
+		upload := s.dial().send("POST /upload", "Content-Length: 4").write("sl")
 
-	for range 2 { // the second round is well past the first two connections' ReadTimeout
-		silent, stalled := s.dial(), s.dial().send("POST /", "Content-Length: 4")
-		silent.wantClosed()
-		stalled.reply().want(t, 200, "i/o timeout")
-	}
-	idle.send("GET /").reply().want(t, 200, "")
-	upload.write("ow").reply().want(t, 200, "slow <nil>")
+		for range 2 { // the second round is well past the first two connections' ReadTimeout
+			silent, stalled := s.dial(), s.dial().send("POST /", "Content-Length: 4")
+			silent.wantClosed()
+			stalled.reply().want(t, 200, "i/o timeout")
+		}
+		idle.send("GET /").reply().want(t, 200, "")
+		upload.write("ow").reply().want(t, 200, "slow <nil>")
+	}))
 }
 
 func TestIdleConnectionsAreClosed(t *testing.T) {
