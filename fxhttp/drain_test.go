@@ -258,6 +258,7 @@ func TestNoRequestFailsAcrossAStop(t *testing.T) {
 		"pauses of up to 3s": {load.Config{Clients: 50, Jitter: 3 * time.Second}, http1, time.Second, 0},
 		"routing that lags":  {load.Config{Clients: 10, Think: 20 * time.Millisecond}, http1, time.Second, 1500 * time.Millisecond},
 		"HTTP/2":             {load.Config{Clients: 12, Think: 10 * time.Millisecond, HTTP2: true}, mode{http2: true}, 2 * time.Second, 500 * time.Millisecond},
+		"HTTP/2 over TLS":    {load.Config{Clients: 12, Think: 10 * time.Millisecond, HTTP2: true, TLS: &tls.Config{RootCAs: roots}}, overTLS, 2 * time.Second, 500 * time.Millisecond},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -59,7 +59,7 @@ func needKernelQueues(t *testing.T) {
 
 func TestAResponseThatIsNeverReceivedFailsTheStop(t *testing.T) {
 	needKernelQueues(t)
-	eachAlone(t, []mode{http1, cleartext}, func(t *testing.T, m mode) {
+	eachAlone(t, []mode{http1, {name: "tls", secure: true}, cleartext, overTLS}, func(t *testing.T, m mode) {
 		s := start(t, m, nil, budget(fxdrain.Options{Timeout: 12 * time.Second, Reserve: 10 * time.Second}), handle("/", sendLarge))
 		if m.http2 {
 			s.dialHTTP2().get(1).await(headersFrame)
