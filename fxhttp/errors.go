@@ -27,6 +27,7 @@ type Error struct {
 	Message string `json:"message,omitempty"`
 }
 
+// Error returns the status, the code and the message.
 func (e *Error) Error() string {
 	return strings.TrimSpace(fmt.Sprintf("%d %s %s", e.Status, e.Code, e.Message))
 }

@@ -21,9 +21,9 @@ import (
 // probeTimeout is well below the 30 s after which Docker gives up on a check, and keeps none of its output.
 const probeTimeout = 5 * time.Second
 
-// Probe asks the running service for a probe, and returns nil only if the answer
-// is 200. It is for a container's HEALTHCHECK in an image that has no curl: call
-// it from main, in place of running the app. It gives up after 5 seconds.
+// Probe requests one of the running service's health probes, and returns nil only if
+// the answer is 200. It is for a container's HEALTHCHECK in an image that has no curl:
+// call it from main, in place of running the app. It gives up after 5 seconds.
 //
 // target is an address, a path, or both, as in ":8081/health/live". It may begin
 // with "http://" or "https://". What it leaves out comes from the environment:
