@@ -140,14 +140,15 @@ func (b *backend) seal() []*conn {
 }
 
 // retire tells every client to leave, and returns once all connections have closed.
-// grpc-go sends a GOAWAY that refuses nothing, and the final one a round trip later.
+// grpc-go sends a GOAWAY that refuses nothing, and the final one once the client has settled.
 //
-// Handshakes come first, for at most grace. GracefulStop would drop a connection
-// that it had not begun on, and would hold back every GOAWAY for one that is silent.
+// Handshakes and first calls come first, for at most grace. GracefulStop would drop a
+// connection that it had not begun on, and would hold back every GOAWAY for a silent one.
 func (b *backend) retire(grace time.Duration) {
 	defer time.AfterFunc(grace, b.losePatience).Stop()
 	for _, c := range b.seal() {
 		c.awaitHandshake(b.patience)
+		c.awaitFirstUse(b.patience)
 	}
 	b.retiringSince = time.Now()
 	close(b.retiring)

@@ -19,20 +19,27 @@ type conn struct {
 	net.Conn
 	draining <-chan struct{}
 
+	opened       time.Time
+	used         chan struct{} // closed by settlingConn, at the first call
 	handshook    chan struct{} // closed when the handshake has ended, well or not
 	endHandshake func()
-	released     atomic.Bool // grpc-go has closed it
-	reading      sync.Mutex  // held during grpc-go's Read, and then by linger
-	abort        func()      // closes the socket at once
+	closed       chan struct{} // closed by abort
+	released     atomic.Bool   // grpc-go has closed it
+	reading      sync.Mutex    // held during grpc-go's Read, and then by linger
+	abort        func()        // closes the socket at once
 }
 
-func newConn(accepted net.Conn, draining <-chan struct{}, closed func(*conn)) *conn {
-	c := &conn{Conn: accepted, draining: draining, handshook: make(chan struct{})}
+func newConn(accepted net.Conn, draining <-chan struct{}, forget func(*conn)) *conn {
+	c := &conn{
+		Conn: accepted, draining: draining, opened: time.Now(),
+		used: make(chan struct{}), handshook: make(chan struct{}), closed: make(chan struct{}),
+	}
 	c.endHandshake = sync.OnceFunc(func() { close(c.handshook) })
 	c.abort = sync.OnceFunc(func() {
 		_ = accepted.Close()
 		c.endHandshake()
-		closed(c)
+		close(c.closed)
+		forget(c)
 	})
 	return c
 }
@@ -57,6 +64,20 @@ func (c *conn) awaitHandshake(patience context.Context) {
 		if !event.Fired(c.handshook) {
 			c.abort()
 		}
+	}
+}
+
+// firstUse is how long a new connection has to bring a call before it is told to leave.
+// A proxy that opened it for a call can fail that call if a GOAWAY comes first.
+const firstUse = 500 * time.Millisecond
+
+// awaitFirstUse returns once the connection has brought a call, or had its time to.
+func (c *conn) awaitFirstUse(patience context.Context) {
+	select {
+	case <-c.used:
+	case <-c.closed:
+	case <-time.After(firstUse - time.Since(c.opened)):
+	case <-patience.Done():
 	}
 }
 

@@ -108,7 +108,7 @@ func (o Options) held() bool { return o.Listener == nil && socket.Held(o.Addr) }
 // serverOptions returns all that the app has set, as grpc-go takes it.
 func (o Options) serverOptions() []grpc.ServerOption {
 	return append([]grpc.ServerOption{
-		grpc.Creds(o.Credentials),
+		grpc.Creds(settling(o.Credentials)),
 		grpc.ChainUnaryInterceptor(o.UnaryInterceptors...),
 		grpc.ChainStreamInterceptor(o.StreamInterceptors...),
 	}, o.ServerOptions...)

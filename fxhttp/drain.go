@@ -11,6 +11,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
+	"github.com/fxgrace/fxgrace/internal/frames"
 	"github.com/fxgrace/fxgrace/internal/socket"
 	"github.com/fxgrace/fxgrace/internal/stacks"
 	"github.com/fxgrace/fxgrace/internal/usercode"
@@ -123,7 +124,7 @@ func (s *Server) retireEarlyConns(ctx context.Context) {
 		case c.late:
 			closeRetired(c)
 		case c.http2.Load() != nil:
-			c.closeIfIdle(idleLimits{connIdle: http2Settle})
+			c.closeIfIdle(idleLimits{connIdle: frames.Settle})
 		default:
 			closeIdle(c)
 		}
@@ -134,7 +135,7 @@ func (s *Server) retireEarlyConns(ctx context.Context) {
 // Some clients, Go's among them, would keep it open.
 func closeRetired(c *conn) {
 	if h := c.http2.Load(); h != nil && h.retired() {
-		c.closeIfIdle(idleLimits{connIdle: http2Settle})
+		c.closeIfIdle(idleLimits{connIdle: frames.Settle})
 	}
 }
 

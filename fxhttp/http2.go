@@ -2,9 +2,12 @@ package fxhttp
 
 import (
 	"net"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/fxgrace/fxgrace/internal/frames"
 )
 
 const (
@@ -16,6 +19,10 @@ const (
 	// them if a GOAWAY comes along.
 	firstUse = 750 * time.Millisecond
 )
+
+// advisory asks a client to open no more streams, and refuses none (RFC 9113, section 6.8).
+// The answer to its ping shows that the client has read it.
+var advisory = slices.Concat(frames.GoAway(frames.MaxStreamID, frames.NoError), frames.Ping("draining"))
 
 // http2Conn adds the advisory GOAWAY to what net/http writes. net/http itself can
 // send only the final one, which refuses the streams that cross it on the wire.
@@ -30,12 +37,12 @@ type http2Conn struct {
 	stopped        chan struct{}
 	adviser        sync.WaitGroup
 
-	incoming frameScanner // only Read uses it
+	incoming frames.Scanner // only Read uses it
 	advised  atomic.Bool
 	acked    atomic.Pointer[time.Time] // when the client showed that it has read the advisory
 
 	mu       sync.Mutex // held during each write
-	outgoing frameScanner
+	outgoing frames.Scanner
 	due      bool // the advisory goes out at the next gap between frames
 }
 
@@ -46,7 +53,7 @@ func newHTTP2Conn(c *conn, quietPeriod time.Duration, listenerClosed <-chan stru
 		// The quiet period must not end while a client that is still routed here is connected.
 		h.lateUse = min(lateUse, quietPeriod/2)
 	}
-	h.incoming.skip = len(clientPreface)
+	h.incoming = frames.FromClient()
 	return h
 }
 
@@ -94,9 +101,9 @@ func (h *http2Conn) stop() {
 
 func (h *http2Conn) Read(p []byte) (int, error) {
 	n, err := h.conn.Read(p)
-	before := h.incoming.pingAcks
+	before := h.incoming.PingAcks
 	// net/http sends no pings of its own, so an answer is to ours.
-	if h.incoming.scan(p[:n]); h.incoming.pingAcks > before && h.advised.Load() {
+	if h.incoming.Scan(p[:n]); h.incoming.PingAcks > before && h.advised.Load() {
 		h.acked.CompareAndSwap(nil, new(time.Now()))
 	}
 	return n, err
@@ -106,7 +113,7 @@ func (h *http2Conn) Write(p []byte) (int, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	n, err := h.conn.Write(p)
-	if h.outgoing.scan(p[:n]); err == nil {
+	if h.outgoing.Scan(p[:n]); err == nil {
 		h.adviseIfDue()
 	}
 	return n, err
@@ -114,11 +121,12 @@ func (h *http2Conn) Write(p []byte) (int, error) {
 
 // adviseIfDue needs mu.
 func (h *http2Conn) adviseIfDue() {
-	if !h.due || !h.outgoing.mayAdvise() {
+	// It may not follow another GOAWAY, since the last stream ID must never rise.
+	if !h.due || !h.outgoing.AtGap() || h.outgoing.SawGoAway {
 		return
 	}
 	h.advised.Store(true)
-	h.outgoing.scan(advisory)
+	h.outgoing.Scan(advisory)
 	if _, err := h.conn.Write(advisory); err != nil {
 		_ = h.conn.Close() // nothing can follow half a frame
 	}
@@ -133,12 +141,9 @@ func (h *http2Conn) writing() bool {
 	return false
 }
 
-// http2Settle covers a stream that the client was opening as it answered our
-// ping, and a response that net/http is about to flush.
-const http2Settle = 250 * time.Millisecond
-
-// retired says whether the client knows that it may open no more streams.
+// retired says whether the client knows that it may open no more streams. The wait
+// also covers a response that net/http is about to flush.
 func (h *http2Conn) retired() bool {
 	acked := h.acked.Load()
-	return acked != nil && time.Since(*acked) >= http2Settle
+	return acked != nil && time.Since(*acked) >= frames.Settle
 }

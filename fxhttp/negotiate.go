@@ -13,6 +13,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/fxgrace/fxgrace/internal/frames"
 	"github.com/fxgrace/fxgrace/internal/redact"
 	"github.com/fxgrace/fxgrace/internal/usercode"
 )
@@ -91,7 +92,7 @@ func (s *Server) handshake(c *conn, secure *tls.Conn) (http2 bool, err error) {
 		return false, nil
 	case "h2":
 		if !adequateForHTTP2(c.tls) {
-			_, _ = secure.Write(inadequateSecurity)
+			_, _ = secure.Write(frames.GoAway(0, frames.InadequateSecurity))
 			return false, errors.New("the cipher suite is too weak for HTTP/2")
 		}
 		return true, nil
@@ -112,10 +113,10 @@ func adequateForHTTP2(state *tls.ConnectionState) bool {
 
 // peekPreface reads until the client's first bytes either are HTTP/2's preface or cannot be.
 func peekPreface(c *conn) (http2 bool, err error) {
-	buf := make([]byte, len(clientPreface))
+	buf := make([]byte, len(frames.ClientPreface))
 	for n := 0; n < len(buf); {
 		more, err := c.Read(buf[n:])
-		if n += more; !strings.HasPrefix(clientPreface, string(buf[:n])) {
+		if n += more; !strings.HasPrefix(frames.ClientPreface, string(buf[:n])) {
 			c.peeked = buf[:n]
 			return false, nil
 		}

@@ -1,0 +1,100 @@
+// Package frames is all that the servers know of HTTP/2's wire format (RFC 9113):
+// enough to put a GOAWAY or a PING between the frames that another library writes.
+package frames
+
+import (
+	"encoding/binary"
+	"time"
+)
+
+// ClientPreface is what a client sends before its first frame.
+const ClientPreface = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+
+// The arguments of [GoAway].
+const (
+	MaxStreamID = 1<<31 - 1
+
+	NoError            = 0x0
+	InadequateSecurity = 0xc
+)
+
+// Settle is how long after a client has answered the ping behind a GOAWAY it may
+// still write a stream that it was opening. Go's net/http client does so.
+const Settle = 250 * time.Millisecond
+
+const (
+	headerLen = 9 // length (3 bytes), type, flags, stream ID (4 bytes)
+
+	typeHeaders      = 0x1
+	typePushPromise  = 0x5
+	typePing         = 0x6
+	typeGoAway       = 0x7
+	typeContinuation = 0x9
+
+	flagAck        = 0x1
+	flagEndHeaders = 0x4
+)
+
+// GoAway returns a GOAWAY frame.
+func GoAway(lastStreamID, code uint32) []byte {
+	return control(typeGoAway, binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(nil, lastStreamID), code))
+}
+
+// Ping returns a PING frame. The payload must be eight bytes.
+func Ping(payload string) []byte { return control(typePing, []byte(payload)) }
+
+// control is a short frame on stream 0.
+func control(kind byte, payload []byte) []byte {
+	return append([]byte{0, 0, byte(len(payload)), kind, 0, 0, 0, 0, 0}, payload...)
+}
+
+// Scanner follows the frame headers in one direction of a connection, however the
+// bytes are split. It skips payloads, and validates nothing. The zero value is for
+// what a server sends.
+type Scanner struct {
+	SawHeaders, SawGoAway bool
+	PingAcks              int
+
+	header [headerLen]byte
+	filled int // bytes of header so far
+	skip   int // bytes until the next header
+
+	started       bool // the first frame, which must be SETTINGS, has begun
+	inHeaderBlock bool // only a CONTINUATION may follow
+}
+
+// FromClient returns a scanner for what a client sends.
+func FromClient() Scanner { return Scanner{skip: len(ClientPreface)} }
+
+// Scan takes the next bytes.
+func (s *Scanner) Scan(p []byte) {
+	for len(p) > 0 {
+		if s.skip > 0 {
+			n := min(s.skip, len(p))
+			s.skip, p = s.skip-n, p[n:]
+			continue
+		}
+		n := copy(s.header[s.filled:], p)
+		if s.filled, p = s.filled+n, p[n:]; s.filled == headerLen {
+			s.beginFrame()
+		}
+	}
+}
+
+func (s *Scanner) beginFrame() {
+	h := s.header
+	s.filled, s.skip, s.started = 0, int(h[0])<<16|int(h[1])<<8|int(h[2]), true
+	switch kind, flags := h[3], h[4]; kind {
+	case typeHeaders, typePushPromise, typeContinuation:
+		s.SawHeaders, s.inHeaderBlock = true, flags&flagEndHeaders == 0
+	case typeGoAway:
+		s.SawGoAway = true
+	case typePing:
+		if flags&flagAck != 0 {
+			s.PingAcks++
+		}
+	}
+}
+
+// AtGap says whether a GOAWAY or a PING may come next.
+func (s *Scanner) AtGap() bool { return s.started && s.filled == 0 && s.skip == 0 && !s.inHeaderBlock }
