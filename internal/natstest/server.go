@@ -165,7 +165,7 @@ func Connect(tb testing.TB, url string, options ...nats.Option) jetstream.JetStr
 		tb.Fatal(err)
 	}
 	tb.Cleanup(conn.Close)
-	js, err := jetstream.New(conn)
+	js, err := jetstream.New(conn, jetstream.WithDefaultTimeout(testkit.Patience))
 	if err != nil {
 		tb.Fatal(err)
 	}
