@@ -67,11 +67,11 @@ func (st *stopper) wakeMain() {
 	if st.cause.ctx != nil {
 		return
 	}
-	code := 0
+	var code []fx.ShutdownOption // with none, fx keeps any that the app has given it
 	if st.cause.failed || st.cause.interrupted {
-		code = 1
+		code = append(code, fx.ExitCode(1))
 	}
-	_ = st.seq.shutdowner.Shutdown(fx.ExitCode(code)) // it fails only if main is awake already
+	_ = st.seq.shutdowner.Shutdown(code...) // it fails only if main is awake already
 }
 
 // startedHooks returns the hooks that have something to stop, in stop order. It

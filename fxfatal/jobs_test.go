@@ -12,6 +12,7 @@ import (
 	"go.uber.org/fx"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
+	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
 // takes is work that lasts d unless it is cancelled.
@@ -68,6 +69,18 @@ func TestOnceAndEveryRunNothingInAnAppThatFailsToStart(t *testing.T) {
 			t.Errorf("error: %v", err)
 		}
 	})
+}
+
+// The job ends before main has begun to wait, so fx keeps only the last Shutdown.
+func TestACleanStopKeepsTheExitCodeThatAJobGaveFx(t *testing.T) {
+	var shutdowner fx.Shutdowner
+	a := newApp(t, fx.Populate(&shutdowner))
+	a.sup.Once("check", func(context.Context) error { return shutdowner.Shutdown(fx.ExitCode(3)) })
+	defer a.RequireStart().RequireStop()
+	testkit.Until(t, "the stop has ended", func() bool { _, ended := a.seq.Report(); return ended })
+	if code := testkit.Receive(t, a.Wait()).ExitCode; code != 3 {
+		t.Errorf("the exit code is %d", code)
+	}
 }
 
 func TestAJobThatComesTooLateFailsTheStop(t *testing.T) {
