@@ -61,6 +61,8 @@ func TestAnOptionalCheckShowsAnOutageAndStaysReady(t *testing.T) {
 	s, _ := setup(t)
 	a := start(t, s.URL(), consume(billing(succeed)), options(func(o *fxqueue.Options) { o.OptionalCheck = true }))
 	testkit.Until(t, "the check is up", func() bool { return strings.Contains(a.probe("ready").Body.String(), `"up"`) })
+	// The history is opened after the start. A request of its that met the outage would be buffered, and fail the stop.
+	testkit.Until(t, "the history is made", func() bool { return a.logs.FilterField(zap.String("stream", "DEAD_LETTERS_HISTORY")).Len() > 0 })
 	s.Stop()
 	testkit.Until(t, "the check is down", func() bool { return strings.Contains(a.probe("ready").Body.String(), `"down"`) })
 	if code := a.probe("ready").Code; code != http.StatusOK {
