@@ -6,6 +6,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nats-io/nats.go/jetstream"
+
 	"github.com/fxgrace/fxgrace/fxqueue"
 	"github.com/fxgrace/fxgrace/internal/natstest"
 	"github.com/fxgrace/fxgrace/internal/testkit"
@@ -67,6 +69,50 @@ func TestLostAcks(t *testing.T) {
 			wantError(t, a.Stop(context.Background()), fmt.Sprintf("did not confirm %d acks", 1+n))
 		})
 	}
+}
+
+// A server that is starting or stopping can say so of a durable that it has.
+func TestAcksOutliveAFalseNotFound(t *testing.T) {
+	t.Parallel()
+	const info = "$JS.API.CONSUMER.INFO.ORDERS."
+	for heard, mustExist := range map[string]bool{"made a missing consumer": false, "consuming was interrupted": true} {
+		t.Run(fmt.Sprint("MustExist ", mustExist), func(t *testing.T) {
+			s, b := setup(t)
+			g := newGate(t)
+			c := billing(g.then(succeed))
+			c.Config.AckWait = time.Hour
+			start(t, s.URL(), consume(c)).stop()
+			c.MustExist = mustExist
+			b.send(1)
+			a := start(t, s.URL(), consume(c))
+			testkit.Receive(t, g.entered)
+
+			s.Reload(fmt.Sprintf("mappings { %q: %q }", info+"billing", info+"other"))
+			ok(a.client.Conn().ForceReconnect()) // only a new connection learns of the mapping
+			a.awaitLog(heard)
+			g.open()
+			s.Reload(fmt.Sprintf("mappings { %q: %q }", info+"billing", info+"billing"))
+			a.stop()
+			if n, deleted := b.info().NumAckPending, a.logs.FilterMessageSnippet("was deleted").Len(); n != 0 || deleted != 0 {
+				t.Errorf("%d messages are unacked, and %d deletions were logged", n, deleted)
+			}
+		})
+	}
+}
+
+func TestAStopAwaitsNoAckForADurableThatStaysDeleted(t *testing.T) {
+	s, b := setup(t)
+	must(b.CreateConsumer(t.Context(), "ORDERS", jetstream.ConsumerConfig{Durable: "billing"}))
+	b.send(1)
+	g := newGate(t)
+	c := billing(g.then(succeed))
+	c.MustExist = true
+	a := start(t, s.URL(), consume(c), deadline(testkit.Patience))
+	testkit.Receive(t, g.entered)
+	ok(b.DeleteConsumer(t.Context(), "ORDERS", "billing"))
+	g.open()
+	a.stop()
+	a.awaitLog("the consumer was deleted")
 }
 
 // A durable that only looks new would lose the acks of the messages in hand.

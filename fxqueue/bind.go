@@ -14,6 +14,10 @@ import (
 	"github.com/fxgrace/fxgrace/internal/event"
 )
 
+// deletedAfter is how long a durable must be missing before its messages are given up.
+// A server that is starting or stopping can answer "not found" for one that it has.
+const deletedAfter = 5 * time.Second
+
 // binding follows the durable on the server, and makes it when it is missing.
 type binding struct {
 	conn     *connection
@@ -23,6 +27,10 @@ type binding struct {
 
 	current atomic.Pointer[terms] // set by open
 	wanted  chan struct{}         // asks watch for a look
+
+	// Only open, and then watch, use these.
+	known        *jetstream.ConsumerInfo // the durable that the ledger's messages came from
+	missingSince time.Time               // zero unless every look since has found it missing
 
 	mu     sync.Mutex
 	info   *jetstream.ConsumerInfo // nil while the durable is missing
@@ -78,7 +86,7 @@ func (b *binding) bind(ctx context.Context, update bool) error {
 	found, err := b.find(ctx)
 	switch {
 	case errors.Is(err, jetstream.ErrConsumerNotFound), errors.Is(err, jetstream.ErrStreamNotFound):
-		b.adopt(nil)
+		b.setInfo(nil)
 		if !c.MustExist && !event.Fired(b.conn.draining) {
 			found, err = b.create(ctx)
 		}
@@ -91,25 +99,44 @@ func (b *binding) bind(ctx context.Context, update bool) error {
 	return err
 }
 
-// adopt takes the terms of the durable, which is gone if info is nil.
+// adopt takes the terms of the durable.
 func (b *binding) adopt(info *jetstream.ConsumerInfo) {
+	if b.known != nil && replaces(info, b.known) {
+		b.disown(uint64(info.Created.UnixNano()))
+	}
+	b.known = info
+	b.current.Store(newTerms(info.Config, b.consumer.ownFilter()))
+	b.ledger.confirmUpTo(info.AckFloor.Stream)
+	b.setInfo(info)
+}
+
+func (b *binding) setInfo(info *jetstream.ConsumerInfo) {
 	b.mu.Lock()
-	was := b.info
+	defer b.mu.Unlock()
 	b.info = info
-	b.mu.Unlock()
-	deleted := was != nil && (info == nil || replaces(info, was))
-	if info == nil {
-		b.ledger.disown(math.MaxUint64)
-	} else {
-		if deleted {
-			b.ledger.disown(uint64(info.Created.UnixNano()))
-		}
-		b.current.Store(newTerms(info.Config, b.consumer.ownFilter()))
-		b.ledger.confirmUpTo(info.AckFloor.Stream)
+}
+
+// noteMissing takes a look's result, and gives up on a durable that stays missing.
+// Until then it looks often, so that a successor is noticed before an ack can reach it.
+func (b *binding) noteMissing(err error) {
+	if info, _ := b.state(); info != nil || b.known == nil || transient(err) {
+		b.missingSince = time.Time{}
+		return
 	}
-	if deleted {
-		b.log.Warn("the consumer was deleted on the server, and has lost its position", zap.Uint64("ackFloor", was.AckFloor.Stream))
+	if b.missingSince.IsZero() {
+		b.missingSince = time.Now()
 	}
+	if time.Since(b.missingSince) < deletedAfter {
+		b.lookSoon()
+		return
+	}
+	b.disown(math.MaxUint64)
+}
+
+func (b *binding) disown(successorMade uint64) {
+	b.ledger.disown(successorMade)
+	b.log.Warn("the consumer was deleted on the server, and has lost its position", zap.Uint64("ackFloor", b.known.AckFloor.Stream))
+	b.known = nil
 }
 
 // replaces says whether the durable was deleted and made again between two looks.
@@ -147,6 +174,7 @@ func (b *binding) watch(ctx context.Context, report func()) {
 		if ctx.Err() != nil {
 			return
 		}
+		b.noteMissing(err)
 		if !transient(err) {
 			b.mu.Lock()
 			b.fault = explain(err)
