@@ -98,9 +98,17 @@ func TestABrokenLinkInMidBatchLosesAndRepeatsNothing(t *testing.T) {
 			var l ledger
 			c := billing(l.taking(5 * time.Millisecond))
 			c.Workers, c.Config.AckWait = 2, time.Second // the server redelivers what we could not ack
-			a := start(t, proxy.URL(), consume(c), options(hasty))
+			a := start(t, proxy.URL(), consume(c), options(func(o *fxqueue.Options) {
+				hasty(o)
+				o.Connect = append(o.Connect, nats.PingInterval(time.Hour))
+			}))
 			l.await(t, 50)
 			fault(proxy)
+			// This stands in for short pings, which on a busy machine would end the healed links too.
+			if err := a.client.Conn().FlushTimeout(2 * c.Config.AckWait); err == nil {
+				t.Fatal("the link still works")
+			}
+			proxy.Cut()
 			a.awaitLog("disconnected")
 			proxy.Heal()
 			l.await(t, b.sent)
