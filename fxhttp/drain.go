@@ -21,8 +21,8 @@ const (
 	// advisoryGrace is the least time that an HTTP/2 client has to act on the
 	// advisory GOAWAY before the final one, even in a stop with no idle grace.
 	advisoryGrace = time.Second
-	// handOverGrace is the idle grace on a held socket. It is for the request of a
-	// connection accepted at the last moment, and short because new clients are waiting.
+	// handOverGrace is the least idle grace on a held socket, where a connection
+	// may have been accepted at the last moment with its request still on the way.
 	handOverGrace = 500 * time.Millisecond
 )
 
@@ -46,7 +46,7 @@ func (s *Server) drain(ctx context.Context) error {
 	switch {
 	case s.opts.held():
 		s.retireEarlyConns(ctx)
-		grace = handOverGrace
+		grace = max(s.opts.IdleGrace, handOverGrace)
 	case delay > 0:
 		s.awaitQuiet(ctx, time.Now().Add(-delay))
 		s.emptyBacklog(ctx, l)

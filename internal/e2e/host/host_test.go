@@ -4,6 +4,7 @@ package host
 
 import (
 	"bufio"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -30,6 +31,7 @@ func TestOnAHost(t *testing.T) {
 	for name, test := range map[string]func(*testing.T, string){
 		"restarts on a held socket fail nothing":           restartsFailNothing,
 		"a held socket is served while old clients retire": servedWhileOldClientsRetire,
+		"a client that is slow to send is served":          slowClientIsServed,
 		"a socket that cannot be served fails the start":   unusableSockets,
 		"idle clients do not use up the descriptors":       idleClientsMakeRoom,
 		"a cap above the descriptor limit fails the start": capAboveTheLimit,
@@ -238,6 +240,30 @@ func servedWhileOldClientsRetire(t *testing.T, bin string) {
 	if m.start(); waiting.answer() == first {
 		t.Error("the old process answered")
 	}
+}
+
+// slowClientIsServed has a client connect at the last moment, and lose its CPU or a packet.
+func slowClientIsServed(t *testing.T, bin string) {
+	m := newManager(t, bin)
+	p := m.start("DRAIN_TIMEOUT=10h", "HTTP_IDLE_GRACE=1h")
+	old := dial(t, m.http)
+	old.send("/").answer()
+	p.Signal(syscall.SIGTERM)
+	p.Await("service: stopping")
+	slow, next := dial(t, m.http), dial(t, m.http)
+	next.send("/").answer() // so slow has been accepted too
+	_ = next.Close()
+	_ = old.Close() // the server now lets go of the socket
+
+	_ = slow.SetReadDeadline(time.Now().Add(2 * time.Second))
+	if _, err := slow.r.Peek(1); !errors.Is(err, os.ErrDeadlineExceeded) {
+		t.Errorf("the connection ended before its request: %v", err)
+	} else {
+		_ = slow.SetReadDeadline(time.Now().Add(testkit.Patience))
+		slow.send("/").answer()
+	}
+	_ = slow.Close()
+	wantCleanExit(t, p)
 }
 
 func unusableSockets(t *testing.T, bin string) {
