@@ -59,13 +59,13 @@ func (l *ledger) wantInOrder(t *testing.T) {
 	}
 }
 
+// This is not parallel, since under the race detector it takes all the CPU that the process has.
 func TestLargeMessagesDoNotOverfillTheLink(t *testing.T) {
-	t.Parallel()
 	for name, tt := range map[string]struct{ consumers, workers, messages int }{
 		"200 workers": {1, 200, 150}, "20 consumers": {20, 4, 2},
 	} {
 		t.Run(name, func(t *testing.T) {
-			s, b := setup(t)
+			s, b := alone(t)
 			if testkit.Soak() {
 				tt.messages *= 2
 			}

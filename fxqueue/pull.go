@@ -22,7 +22,7 @@ import (
 )
 
 const (
-	// pullExpiry is how long a stop may have to wait for an open pull.
+	// pullExpiry is how long a stop may have to wait for an open pull, unless window.lag adds to it.
 	pullExpiry = 500 * time.Millisecond
 	// maxLinkDelay is the server's default write deadline. It drops a link that is slower.
 	maxLinkDelay = 10 * time.Second
@@ -66,6 +66,7 @@ type pull struct {
 	expected int    // messages: the batch, until the server says that it sent fewer
 	bytes    int    // that it may still bring, if it has such a limit
 	limited  bool
+	sent     time.Time
 	timeout  *time.Timer
 	heard    bool // a message has come since the timeout was set
 	result   pullResult
@@ -75,6 +76,7 @@ type pull struct {
 // pullResult is what a pull brought.
 type pullResult struct {
 	err             error // nil if it was filled or expired
+	took            time.Duration
 	messages        int
 	overflowed      bool // it ended at a message that did not fit
 	lastSize        int
@@ -96,7 +98,7 @@ func newPuller(conn *connection, c Consumer) *puller {
 
 // send opens a pull, and returns the channel that gets its result.
 func (p *puller) send(request pullRequest) <-chan pullResult {
-	opened := &pull{expected: request.Batch, bytes: request.MaxBytes, limited: request.MaxBytes > 0, ended: make(chan pullResult, 1)}
+	opened := &pull{expected: request.Batch, bytes: request.MaxBytes, limited: request.MaxBytes > 0, sent: time.Now(), ended: make(chan pullResult, 1)}
 	p.mu.Lock()
 	p.sent++
 	request.Pin, opened.token = p.pin, pullToken+strconv.Itoa(p.sent)
@@ -170,7 +172,7 @@ func (p *puller) fail(err error) {
 // end needs mu, and an open pull.
 func (p *puller) end(err error) {
 	p.open.timeout.Stop()
-	p.open.result.err = err
+	p.open.result.err, p.open.result.took = err, time.Since(p.open.sent)
 	p.open.ended <- p.open.result
 	p.open = nil
 	p.conn.openPulls.Add(-1)

@@ -125,7 +125,7 @@ func (s *source) pull(ctx context.Context, b backlog, room int) (sent bool) {
 	if needsTurn {
 		<-s.window.budget.turns
 	}
-	s.window.learn(result, t)
+	s.window.learn(request, result, t)
 	s.mu.Lock()
 	s.fault = result.err
 	s.mu.Unlock()

@@ -13,7 +13,7 @@ import (
 type terms struct {
 	heartbeat  time.Duration
 	resend     time.Duration
-	expiry     time.Duration
+	maxExpiry  time.Duration
 	maxBatch   int
 	maxBytes   int
 	maxDeliver int
@@ -29,7 +29,7 @@ func newTerms(c jetstream.ConsumerConfig, own subjectFilter) *terms {
 	t := &terms{
 		heartbeat:  min(third, maxHeartbeat),
 		resend:     min(third, resendAfter),
-		expiry:     min(pullExpiry, cmp.Or(c.MaxRequestExpires, pullExpiry)),
+		maxExpiry:  cmp.Or(c.MaxRequestExpires, math.MaxInt64),
 		maxBatch:   cmp.Or(c.MaxRequestBatch, math.MaxInt),
 		maxBytes:   cmp.Or(c.MaxRequestMaxBytes, math.MaxInt),
 		foreign:    !own.overlaps(filtersOf(c)),

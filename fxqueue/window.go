@@ -22,9 +22,9 @@ const (
 	// envelopeBytes allows for a message's subjects, which the server's payload limit leaves out.
 	envelopeBytes = 8 << 10
 	// largeExpiry is short because the server has such a message ready, and other consumers wait their turn.
-	// It doubles, up to maxMisses times, while a slow server lets it pass before sending the message.
 	largeExpiry = 50 * time.Millisecond
-	maxMisses   = 6
+	// maxLag bounds window.lag, since a stop waits for the open pull.
+	maxLag = 2 * time.Second
 )
 
 // pace is the moving average of the time that a consumer's handler takes. Of two
@@ -75,14 +75,17 @@ type window struct {
 
 	tooLarge     bool // the next message is unlikely to fit
 	redeliveries bool // may be next
-	refused      bool // the last pull ended at once, at a message that did not fit
-	misses       int  // pulls for such a message that expired empty, since the last delivery
+
+	// The server loads a message before it looks for a pull, and loads it again if that has expired
+	// meanwhile. So after a large message, pulls last longer by twice the time that it seems to need.
+	afterLarge bool
+	lag        time.Duration
 }
 
 // plan returns a pull for up to room messages, whose Batch is zero if none may
 // be sent. If needsTurn, it must hold one of the budget's turns while it is open.
 func (w *window) plan(b backlog, room int, t *terms) (request pullRequest, needsTurn bool) {
-	request = pullRequest{Batch: min(room, t.maxBatch), Expires: t.expiry, Group: t.group}
+	request = pullRequest{Batch: min(room, t.maxBatch), Expires: pullExpiry, Group: t.group}
 	free := w.budget.share - b.bytes
 	byCount := w.tooLarge || w.redeliveries && w.workers == 1
 	switch {
@@ -91,24 +94,29 @@ func (w *window) plan(b backlog, room int, t *terms) (request pullRequest, needs
 	case byCount && free >= w.budget.largest:
 		request.Batch = min(request.Batch, free/w.budget.largest)
 	case byCount && b.busy() < w.workers: // it starts at once, and so needs no buffer
-		request.Batch, request.Expires, needsTurn = 1, min(t.expiry, largeExpiry<<w.misses), true
+		request.Batch, request.Expires, needsTurn = 1, largeExpiry, true
 	default:
 		request.Batch = 0
 	}
+	request.Expires = min(request.Expires+2*w.lag, t.maxExpiry)
 	return request, needsTurn
 }
 
 // learn takes the result of a pull. The server sends all redeliveries before any new message.
-func (w *window) learn(r pullResult, t *terms) {
+func (w *window) learn(request pullRequest, r pullResult, t *terms) {
 	if r.err != nil {
 		return
 	}
-	if r.messages > 0 {
-		w.misses = 0
-	} else if w.refused && !r.overflowed {
-		w.misses = min(w.misses+1, maxMisses)
-	}
-	w.refused = r.overflowed && r.messages == 0
-	w.tooLarge = w.refused || r.lastSize > min(w.budget.share/2, t.maxBytes)
+	refused := r.overflowed && r.messages == 0
+	w.tooLarge = refused || r.lastSize > min(w.budget.share/2, t.maxBytes)
 	w.redeliveries = r.lastRedelivered
+	w.afterLarge = w.tooLarge || w.afterLarge && r.messages == 0
+	switch {
+	case !w.afterLarge:
+		w.lag = 0
+	case refused:
+		w.lag = min(r.took, maxLag)
+	case r.messages == 0:
+		w.lag = min(max(r.took-request.Expires, 0), maxLag)
+	}
 }

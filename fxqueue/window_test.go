@@ -46,19 +46,32 @@ func TestNoPullCanBringMoreThanItsShareAndAnIdleWorkerAlwaysGetsOne(t *testing.T
 }
 
 func TestALargeMessageArrivesFromAServerThatIsSlowToLoadIt(t *testing.T) {
-	const loading = 300 * time.Millisecond
-	w := window{budget: newByteBudget(20, 1<<20), workers: 1}
-	limits := &terms{maxBatch: 100, maxBytes: 1 << 30, expiry: time.Second}
-	for range 10 {
-		request, _ := w.plan(backlog{}, 1, limits)
-		if request.MaxBytes == 0 && request.Expires >= loading {
-			w.learn(pullResult{messages: 1, lastSize: 1 << 20}, limits)
-			if next, _ := w.plan(backlog{}, 1, limits); next.Expires != largeExpiry {
-				t.Errorf("the next pull would hold its turn for %v", next.Expires)
+	limits := newTerms(jetstream.ConsumerConfig{}, nil)
+	for _, loading := range []time.Duration{time.Millisecond, 300 * time.Millisecond, 3 * time.Second} {
+		w := window{budget: newByteBudget(20, 1<<20), workers: 1}
+		pull := func(size int, loading time.Duration) (pullRequest, bool) {
+			request, _ := w.plan(backlog{}, 1, limits)
+			result := pullResult{took: loading}
+			switch {
+			case size == 0 || request.Expires < loading:
+				result.took = max(loading, request.Expires)
+			case request.MaxBytes > 0 && size > request.MaxBytes:
+				result.overflowed = true
+			default:
+				result.messages, result.lastSize = 1, size
 			}
-			return
+			w.learn(request, result, limits)
+			return request, result.messages > 0
 		}
-		w.learn(pullResult{overflowed: request.MaxBytes > 0}, limits)
+		pull(1<<20, time.Millisecond) // the server slows down after it has refused the message once
+		for pulls, arrived := 0, false; !arrived; pulls++ {
+			if _, arrived = pull(1<<20, loading); pulls == 4 {
+				t.Fatalf("with %v to load it, every pull expired first", loading)
+			}
+		}
+		pull(0, 0)
+		if idle, _ := pull(0, 0); idle.Expires != pullExpiry {
+			t.Errorf("after %v, a stop on an idle stream would wait %v", loading, idle.Expires)
+		}
 	}
-	t.Error("every pull for it expired first")
 }
