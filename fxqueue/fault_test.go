@@ -70,7 +70,9 @@ func TestAnOptionalCheckShowsAnOutageAndStaysReady(t *testing.T) {
 		t.Errorf("readiness is %d", code)
 	}
 	a.awaitLog("disconnected") // the check can fail sooner, on the server's goodbye
-	a.stop()                   // nothing is unconfirmed, so it is clean
+	// A pull that the server took as it shut down gets no answer, which would fail a stop that met it.
+	testkit.Until(t, "no pull is open", func() bool { return a.client.Consumers()[0].State == fxqueue.StateFailing })
+	a.stop() // nothing is unconfirmed, so it is clean
 }
 
 func TestTheDefaultsNoticeADeadLink(t *testing.T) {
