@@ -3,23 +3,33 @@ package fxqueue
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/fxqueue/internal/letters"
+	"github.com/fxgrace/fxgrace/internal/event"
 )
+
+var errOtherDomain = errors.New("it is of another JetStream domain")
 
 // dropWatcher makes dead letters of the messages that the server gives up on at a
 // durable's MaxDeliver, as it does when a crash cuts the last delivery short. The
 // server announces each once, and only if someone is listening.
 type dropWatcher struct {
 	*outcome
-	listening bool       // only one goroutine at a time calls listen
-	copying   sync.Mutex // a crash drops a whole buffer, which must not flood the server's API queue
+	copying      sync.Mutex   // a crash drops a whole buffer, which must not flood the server's API queue
+	copies       atomic.Int64 // waiting or in progress
+	failedInStop atomic.Int64 // copies that failed after the stop began
+
+	mu   sync.Mutex
+	sub  *nats.Subscription // nil until the durable has a limit
+	left bool               // the stop has ended the subscription, and none may follow
 }
 
 // dropNotice is the server's advisory.
@@ -31,12 +41,45 @@ type dropNotice struct {
 
 // listen subscribes once the durable has a limit, so that no other needs the right to.
 func (w *dropWatcher) listen(t *terms) {
-	if w.listening || t.maxDeliver <= 0 {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.sub != nil || w.left || t.maxDeliver <= 0 {
 		return
 	}
 	subject := "$JS.EVENT.ADVISORY.CONSUMER.MAX_DELIVERIES." + w.consumer.Stream + "." + w.consumer.Name
-	_, err := w.conn.conn.QueueSubscribe(subject, "fxgrace", w.receive)
-	w.listening = err == nil
+	w.sub, _ = w.conn.conn.QueueSubscribe(subject, "fxgrace", w.receive) // after a failure, the next call tries again
+}
+
+// leave has the server tell other replicas. Notices on their way still arrive.
+// It returns nil if there was no subscription.
+func (w *dropWatcher) leave() *nats.Subscription {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.left = true
+	if w.sub != nil && w.conn.conn.IsConnected() {
+		_ = w.sub.Drain() // fails only if the subscription has ended
+	}
+	return w.sub
+}
+
+// finish waits for the copies of all that this replica was told of, since no other will be.
+func (w *dropWatcher) finish(ctx context.Context) error {
+	sub := w.leave()
+	if sub == nil {
+		return nil
+	}
+	drained := func() bool {
+		pending, _, ended := sub.Pending() // which counts a notice until receive returns
+		return ended != nil || pending == 0 && !w.conn.conn.IsConnected()
+	}
+	finished := until(ctx, func() bool { return drained() && w.copies.Load() == 0 })
+	if n := w.copies.Load() + w.failedInStop.Load(); n > 0 {
+		return fmt.Errorf("%d messages that the server gave up on at MaxDeliver may have no dead letter; the log has their sequences", n)
+	}
+	if !finished {
+		return errors.New("the server's last notices of messages that it gave up on at MaxDeliver were not read in time, so those may have no dead letter")
+	}
+	return nil
 }
 
 func (w *dropWatcher) receive(msg *nats.Msg) {
@@ -45,12 +88,17 @@ func (w *dropWatcher) receive(msg *nats.Msg) {
 		return
 	}
 	log := w.log.With(zap.Uint64("sequence", n.Sequence), zap.Int("attempt", n.Deliveries))
+	w.copies.Add(1)
 	w.spawn(func() {
+		defer w.copies.Add(-1)
 		if err := w.keep(w.conn.ctx, n); err != nil {
+			if event.Fired(w.conn.draining) && !errors.Is(err, errOtherDomain) {
+				w.failedInStop.Add(1)
+			}
 			log.Error("could not make a dead letter of a message that the server gave up on", zap.Error(err))
 		}
 	})
-	// At once, since a stop may not wait for the copy.
+	// At once, since the copy may outlast a stop.
 	log.Error("the server gave up on a message at MaxDeliver, and it may not have been handled")
 }
 
@@ -59,7 +107,7 @@ func (w *dropWatcher) keep(ctx context.Context, n dropNotice) error {
 	defer w.copying.Unlock()
 	// Advisories cross leaf connections, and another domain may use the same names.
 	if ours, err := w.letters.domain(ctx); err == nil && ours != n.Domain {
-		return fmt.Errorf("it is of the JetStream domain %q, and not of %q", n.Domain, ours)
+		return fmt.Errorf("%w: %q, and not %q", errOtherDomain, n.Domain, ours)
 	}
 	stored, err := w.fetch(ctx, n.Sequence)
 	if err != nil {

@@ -9,6 +9,7 @@ import (
 	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/fx"
 
 	"github.com/fxgrace/fxgrace/fxqueue"
 	"github.com/fxgrace/fxgrace/internal/natstest"
@@ -63,4 +64,35 @@ func TestAMessageThatTheServerGivesUpOnIsNamedIfItCannotBeRead(t *testing.T) {
 	fields := a.awaitLog("could not make a dead letter")
 	wantError(t, fmt.Errorf("%v of %v", fields["error"], fields["sequence"]), right, " of 1")
 	a.awaitReady(true)
+	a.stop() // it failed before the stop
+}
+
+// dropDuringStop starts a replica whose stop, once its consumer has drained, sees the server give up on n messages.
+func (b *broker) dropDuringStop(url string, n int) (a *app) {
+	b.send(n)
+	other := must(b.CreateConsumer(b.t.Context(), "ORDERS", jetstream.ConsumerConfig{Durable: "billing", MaxDeliver: 1, AckWait: 100 * time.Millisecond}))
+	drop := func() {
+		testkit.Until(b.t, "the server gives up", func() bool {
+			for range must(other.FetchNoWait(n)).Messages() {
+			}
+			return a.logs.FilterMessageSnippet(gaveUp).Len() >= n
+		})
+	}
+	a = start(b.t, url, consume(billing(succeed)), paused("ORDERS", "billing"),
+		fx.Invoke(func(lc fx.Lifecycle, _ *fxqueue.Client) { lc.Append(fx.StopHook(drop)) }))
+	ok(a.client.Conn().FlushTimeout(testkit.Patience))
+	return a
+}
+
+func TestAStopWaitsForTheLettersOfMessagesThatTheServerGivesUpOn(t *testing.T) {
+	s, b := setup(t)
+	b.dropDuringStop(s.URL(), 30).stop()
+	if letters := b.deadLetterErrors(); len(letters) != 30 {
+		t.Errorf("%d of 30 messages have a letter", len(letters))
+	}
+}
+
+func TestAStopFailsIfAMessageThatTheServerGivesUpOnGetsNoLetter(t *testing.T) {
+	url, b := restrictedServer(t, &server.Permissions{Publish: &server.SubjectPermission{Deny: []string{"$JS.API.STREAM.MSG.GET.ORDERS"}}})
+	wantError(t, b.dropDuringStop(url, 1).Stop(t.Context()), `consumer "billing"`, "1 messages", "no dead letter")
 }

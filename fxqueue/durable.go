@@ -171,7 +171,8 @@ func (d *durable) drain(ctx context.Context) error {
 }
 
 // finish waits for a pull that outlasted drain, and reports the messages that
-// the server may take to be with us. They would wait for its AckWait.
+// the server may take to be with us. They would wait for its AckWait. It also
+// waits for the letters of messages that the server has given up on.
 func (d *durable) finish(ctx context.Context) error {
 	until(ctx, func() bool { open, _ := d.puller.state(); return !open })
 	if b := d.ledger.backlog(); b.busy() == 0 {
@@ -183,6 +184,9 @@ func (d *durable) finish(ctx context.Context) error {
 	}
 	if n := d.source.unconfirmed.Load(); n > 0 {
 		errs = append(errs, fmt.Errorf("fxqueue: %s: the server did not confirm that %d messages were handed back, so they may wait for AckWait", d.name, n))
+	}
+	if err := d.drops.finish(ctx); err != nil {
+		errs = append(errs, fmt.Errorf("fxqueue: %s: %w", d.name, err))
 	}
 	return errors.Join(errs...)
 }

@@ -42,7 +42,8 @@ func (s *outcomes) spawn(task func()) {
 
 // close is called once every consumer has drained, with the connection still
 // open. The tasks that are left have settled their messages, and only log or
-// tidy the history, so they get a moment and cannot fail the stop.
+// tidy the history, so they get a moment and cannot fail the stop. The exception
+// is a dropWatcher's copies, which its finish waits for.
 func (s *outcomes) close(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, replyTimeout)
 	defer cancel()
