@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
@@ -28,6 +30,7 @@ type consumerSet struct {
 	probes   *fxhealth.Probes // nil without fxhealth.Module
 	handlers *handlers
 	outcomes *outcomes
+	logging  atomic.Int64 // goroutines of logAbandoned
 
 	durables    []*durable // sorted by stream and name
 	subscribers []*subscriber
@@ -181,12 +184,33 @@ func (s *consumerSet) drain(ctx context.Context) error {
 	return errors.Join(append(errs, s.outcomes.close(ctx))...)
 }
 
+// logAbandoned logs the stacks of the handlers that a drain gave up on. Reading
+// them can take longer than the hook has left, so it waits only a moment, and
+// leaves the rest to finish.
+func (s *consumerSet) logAbandoned(workers *workerPool) {
+	s.logging.Add(1)
+	logged := make(chan struct{})
+	go func() {
+		defer close(logged)
+		defer s.logging.Add(-1)
+		workers.logAbandoned()
+	}()
+	select {
+	case <-logged:
+	case <-time.After(s.seq.Unwind() / 4):
+	}
+}
+
 // finish runs just before the connection closes.
 func (s *consumerSet) finish(ctx context.Context) error {
 	var errs []error
 	for _, d := range s.durables {
 		errs = append(errs, d.finish(ctx))
 	}
+	// If this gives up, the drain's error has already counted the handlers.
+	ctx, cancel := context.WithTimeout(ctx, replyTimeout)
+	defer cancel()
+	until(ctx, func() bool { return s.logging.Load() == 0 })
 	return errors.Join(errs...)
 }
 

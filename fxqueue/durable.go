@@ -49,13 +49,14 @@ type durable struct {
 	binding *binding
 	ledger  *ledger
 
-	stopSource context.CancelFunc
+	stopSource   context.CancelFunc
+	logAbandoned func(*workerPool)
 }
 
 func newDurable(set *consumerSet, c Consumer) *durable {
 	conn := set.conn
 	log := conn.log.With(zap.String("stream", c.Stream), zap.String("consumer", c.Name))
-	d := &durable{Consumer: c, name: fmt.Sprintf("consumer %q of stream %q", c.Name, c.Stream), conn: conn, seq: set.seq, log: log}
+	d := &durable{Consumer: c, name: fmt.Sprintf("consumer %q of stream %q", c.Name, c.Stream), conn: conn, seq: set.seq, log: log, logAbandoned: set.logAbandoned}
 
 	d.ledger = newLedger(2 * (c.Workers + maxAhead))
 	d.binding = newBinding(conn, c, d.ledger, log)
@@ -166,7 +167,7 @@ func (d *durable) drain(ctx context.Context) error {
 		return nil
 	}
 	d.acks.report.AddAbandoned(handedBack + stuck)
-	d.workers.logAbandoned()
+	d.logAbandoned(d.workers)
 	return fmt.Errorf("fxqueue: %s did not finish in time: %d messages were handed back, and %d handlers are still running", d.name, handedBack, stuck)
 }
 

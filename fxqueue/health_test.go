@@ -12,6 +12,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/fx"
 	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxqueue"
@@ -133,19 +134,30 @@ func TestEveryWorkerHung(t *testing.T) {
 	}
 }
 
+// It is not parallel: reading stacks pauses the program, for longer with every other test's goroutines.
 func TestAnAbandonedHandlerIsNamedAndCountedOnce(t *testing.T) {
-	t.Parallel()
 	for name, kind := range hangers {
 		t.Run(name, func(t *testing.T) {
-			s, b := setup(t)
+			s, b := alone(t)
 			g, worker := newGate(t), make(chan stacks.ID, 1)
 			hang := func(ctx context.Context, m *fxqueue.Message) error {
 				worker <- stacks.Current()
 				return hangInATest(g)(ctx, m)
 			}
-			a := start(t, s.URL(), kind.option(hang, -1), deadline(100*time.Millisecond), fx.Invoke(func(lc fx.Lifecycle, _ *fxqueue.Client) {
+			// The log of the stacks is slow: it returns only once the next hook runs.
+			slowLog := fx.Decorate(func(log *zap.Logger) *zap.Logger {
+				return log.WithOptions(zap.Hooks(func(e zapcore.Entry) error {
+					if strings.Contains(e.Message, "abandoned handlers") {
+						<-g.opened
+					}
+					return nil
+				}))
+			})
+			var a *app
+			a = start(t, s.URL(), kind.option(hang, -1), deadline(100*time.Millisecond), slowLog, fx.Invoke(func(lc fx.Lifecycle, _ *fxqueue.Client) {
 				// This runs after the workers were given up on, and before the report.
 				lc.Append(fx.StopHook(func() {
+					a.awaitLog("abandoned handlers")
 					g.open()
 					id := <-worker
 					testkit.Until(t, "the worker has finished", func() bool { return stacks.Of(id).Equals(zap.Skip()) })

@@ -28,6 +28,8 @@ type subscriber struct {
 	report *fxdrain.Counter
 	log    *zap.Logger
 
+	logAbandoned func(*workerPool)
+
 	handler *handler
 	workers *workerPool
 	sub     *nats.Subscription
@@ -54,7 +56,7 @@ func newSubscriber(set *consumerSet, s Subscription) *subscriber {
 	h := set.handlers.forSubscription(s)
 	return &subscriber{
 		Subscription: s, name: fmt.Sprintf("subscription to %q in queue %q", s.Subject, s.Queue),
-		conn: set.conn, seq: set.seq, report: set.report, log: log,
+		conn: set.conn, seq: set.seq, report: set.report, log: log, logAbandoned: set.logAbandoned,
 		handler: h, workers: newWorkerPool(h, s.Workers, s.Timeout, log),
 	}
 }
@@ -201,6 +203,6 @@ func (s *subscriber) drain(ctx context.Context) error {
 	}
 	s.dropped.Add(int64(lost))
 	s.report.AddAbandoned(lost)
-	s.workers.logAbandoned()
+	s.logAbandoned(s.workers)
 	return fmt.Errorf("fxqueue: %s did not finish in time: %d messages were dropped", s.name, lost)
 }
