@@ -58,6 +58,10 @@ func TestCrashes(t *testing.T) {
 		t.Run("a message that ends in "+action+" is set aside and bystanders keep their attempts", func(t *testing.T) {
 			s, b := setup(t)
 			d := newDeployment(t, bin, s.URL(), "CONSUMERS=billing,mail", "WORKERS=8", "QUEUE_MAX_ATTEMPTS=3")
+			if replicas > 1 {
+				// If a stall outlasts AckWait, both replicas hold the message, and it crashes both.
+				d.env = append(d.env, "ACK_WAIT=6s")
+			}
 			if action == "oom" {
 				if runtime.GOOS != "linux" {
 					t.Skip("needs a limit on address space")
