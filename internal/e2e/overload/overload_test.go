@@ -75,44 +75,69 @@ func TestOverload(t *testing.T) {
 		})
 	}
 
-	t.Run("a shortage of CPU is shed on HTTP2", func(t *testing.T) {
-		s := start(t, bin, "GOMAXPROCS=1")
-		// As a proxy does, the client puts all that it can on one connection.
-		transport := &http.Transport{Protocols: new(http.Protocols)}
-		transport.Protocols.SetUnencryptedHTTP2(true)
-		defer transport.CloseIdleConnections()
-		client := &http.Client{Transport: transport, Timeout: time.Second}
+	t.Run("a shortage of CPU is shed on HTTP2", func(t *testing.T) { testCPUShortage(t, bin) })
 
-		var served, refused atomic.Int64 // since a client last gave up
-		var wg sync.WaitGroup
-		defer wg.Wait()
-		send := func() {
+	for name, http2 := range map[string]bool{"HTTP1": false, "HTTP2": true} {
+		t.Run("nothing is shed on "+name, func(t *testing.T) { testHealthy(t, bin, http2) })
+	}
+}
+
+// testCPUShortage takes the requests served as its clock, so that the load and the
+// bound on a wait mean the same whatever share of a core the service gets.
+func testCPUShortage(t *testing.T, bin string) {
+	const longestWait = 250 // requests served meanwhile, which is a second on a whole core
+	const fewestWaiting, mostWaiting = 4, 1000
+
+	s := start(t, bin, "GOMAXPROCS=1")
+	// As a proxy does, the client puts all that it can on one connection.
+	transport := &http.Transport{Protocols: new(http.Protocols)}
+	transport.Protocols.SetUnencryptedHTTP2(true)
+	defer transport.CloseIdleConnections()
+	client := &http.Client{Transport: transport, Timeout: testkit.Patience}
+
+	var clock, waiting atomic.Int64
+	var served, refused atomic.Int64 // since a request last waited too long
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	send := func() {
+		waiting.Add(1)
+		wg.Go(func() {
+			defer waiting.Add(-1)
+			began := clock.Load()
 			resp, err := client.Get("http://" + s.addr + "/compute")
 			if err != nil {
-				served.Store(0)
-				refused.Store(0)
+				t.Error(err)
 				return
 			}
 			defer resp.Body.Close()
 			switch resp.StatusCode {
 			case http.StatusOK:
+				clock.Add(1)
 				served.Add(1)
 			case http.StatusServiceUnavailable:
 				refused.Add(1)
+			default:
+				t.Error(resp.Status)
+			}
+			if clock.Load()-began > longestWait {
+				served.Store(0)
+				refused.Store(0)
+			}
+		})
+	}
+	var due int64
+	testkit.Until(t, "hundreds are served and hundreds refused, with none left waiting", func() bool {
+		for ; due < 2*clock.Load(); due++ { // twice the capacity
+			if waiting.Load() < mostWaiting {
+				send()
 			}
 		}
-		began, sent := time.Now(), 0
-		testkit.Until(t, "hundreds are served and hundreds refused, with none left waiting", func() bool {
-			for ; sent < int(time.Since(began)/(2*time.Millisecond)); sent++ { // twice the capacity
-				wg.Go(send)
-			}
-			return served.Load() > 600 && refused.Load() > 600
-		})
+		for range fewestWaiting - waiting.Load() { // or the clock would stop
+			send()
+		}
+		return t.Failed() || served.Load() > 600 && refused.Load() > 600
 	})
-
-	for name, http2 := range map[string]bool{"HTTP1": false, "HTTP2": true} {
-		t.Run("nothing is shed on "+name, func(t *testing.T) { testHealthy(t, bin, http2) })
-	}
+	s.Await("requests are queueing for the CPU")
 }
 
 func testHealthy(t *testing.T, bin string, http2 bool) {
