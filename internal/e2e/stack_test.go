@@ -3,7 +3,7 @@
 package e2e
 
 import (
-	"context"
+	"errors"
 	"os/exec"
 	"path/filepath"
 	"slices"
@@ -30,11 +30,15 @@ func testRealStack(t *testing.T, bin string) {
 	redis, initdb := program(t, "redis-server", ""), program(t, "initdb", "/usr/lib/postgresql/*/bin/initdb")
 	s := &stack{bin: bin, db: startPostgres(t, initdb), cache: startRedis(t, redis), redisCLI: filepath.Join(filepath.Dir(redis), "redis-cli")}
 	cluster := natstest.StartCluster(t)
-	ctx, cancel := context.WithTimeout(t.Context(), testkit.Patience)
-	defer cancel()
+	js := natstest.Connect(t, cluster.URL())
 	var err error
-	s.stream, err = natstest.Connect(t, cluster.URL()).CreateStream(ctx,
-		jetstream.StreamConfig{Name: "ORDERS", Subjects: []string{"orders.placed"}, Retention: jetstream.WorkQueuePolicy, Replicas: 3})
+	// The leader places nothing on a server until it has that server's first statistics.
+	testkit.Until(t, "the cluster can place the stream", func() bool {
+		const noSuitablePeers = 10005
+		s.stream, err = js.CreateStream(t.Context(),
+			jetstream.StreamConfig{Name: "ORDERS", Subjects: []string{"orders.placed"}, Retention: jetstream.WorkQueuePolicy, Replicas: 3})
+		return !errors.Is(err, &jetstream.APIError{ErrorCode: noSuitablePeers})
+	})
 	if err != nil {
 		t.Fatal(err)
 	}
