@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/fxgrace/fxgrace/internal/socket"
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
@@ -29,20 +30,20 @@ func unitValues(unit, key string) (values []string) {
 // it holds the socket, waits for READY=1, and starts a process once the last has gone.
 func testSystemdUnits(t *testing.T, bin string) {
 	dir := t.TempDir()
-	socket := readFile(t, "example/deploy/systemd/orders.socket")
+	socketUnit := readFile(t, "example/deploy/systemd/orders.socket")
 	service := strings.Replace(readFile(t, "example/deploy/systemd/orders.service"), "/usr/local/bin/orders", bin, 1)
-	verify := exec.Command(program(t, "systemd-analyze", ""), "verify", writeFile(t, dir, "orders.socket", socket), writeFile(t, dir, "orders.service", service))
+	verify := exec.Command(program(t, "systemd-analyze", ""), "verify", writeFile(t, dir, "orders.socket", socketUnit), writeFile(t, dir, "orders.service", service))
 	// An unknown key or a bad value is only a warning. Warnings may also be about the host's own units.
 	if out, err := verify.CombinedOutput(); err != nil || strings.Contains(string(out), "orders.s") {
 		t.Fatalf("systemd-analyze: %v\n%s", err, out)
 	}
 
-	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	listener, err := socket.Listen("127.0.0.1:0") // plain TCP like systemd's, where net.Listen's is multipath
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer listener.Close()
-	held, err := listener.File()
+	held, err := listener.(*net.TCPListener).File()
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -53,7 +54,7 @@ func testSystemdUnits(t *testing.T, bin string) {
 		cmd := exec.Command("sh", "-c", `LISTEN_PID=$$ exec "$0"`, unitValues(service, "ExecStart")[0])
 		cmd.ExtraFiles = []*os.File{held}
 		cmd.Env = testkit.Env(slices.Concat(isolated, unitValues(service, "Environment"), []string{
-			"LISTEN_FDS=1", "LISTEN_FDNAMES=" + unitValues(socket, "FileDescriptorName")[0], "NOTIFY_SOCKET=" + notifyPath,
+			"LISTEN_FDS=1", "LISTEN_FDNAMES=" + unitValues(socketUnit, "FileDescriptorName")[0], "NOTIFY_SOCKET=" + notifyPath,
 			"WATCHDOG_USEC=" + unitValues(service, "WatchdogSec")[0] + "000000", "DATA_DIR=" + dir, "ADMIN_ADDR=127.0.0.1:0",
 		})...)
 		r := &replica{Process: testkit.StartCmd(t, cmd), t: t}
