@@ -60,7 +60,6 @@ func TestAFailingMessageBacksOffAndBecomesALetter(t *testing.T) {
 }
 
 func TestLettersOfAnySizeReplayUnchanged(t *testing.T) {
-	t.Parallel()
 	s := natstest.Start(t)
 	workQueue := orders
 	workQueue.Retention = jetstream.WorkQueuePolicy // terminating deletes the original

@@ -59,7 +59,6 @@ func (l *ledger) wantInOrder(t *testing.T) {
 	}
 }
 
-// This is not parallel, since under the race detector it takes all the CPU that the process has.
 func TestLargeMessagesDoNotOverfillTheLink(t *testing.T) {
 	for name, tt := range map[string]struct{ consumers, workers, messages int }{
 		"200 workers": {1, 200, 150}, "20 consumers": {20, 4, 2},
@@ -98,7 +97,7 @@ func TestLargeMessagesDoNotOverfillTheLink(t *testing.T) {
 }
 
 func TestLargeMessagesAfterSmallOnesDoNotPileUp(t *testing.T) {
-	s, b := setup(t)
+	s, b := alone(t)
 	b.send(1100)
 	b.sendLarge(60, megabyte)
 	var l ledger

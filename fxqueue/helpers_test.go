@@ -175,6 +175,8 @@ func setup(t *testing.T) (*natstest.Server, *broker) {
 	return alone(t)
 }
 
+// alone is setup for a test that is not parallel. One that moves megabytes must not
+// be: under the race detector it takes all the CPU that the process has.
 func alone(t *testing.T) (*natstest.Server, *broker) {
 	s := natstest.Start(t)
 	return s, newBroker(t, s.URL(), orders)
