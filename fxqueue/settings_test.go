@@ -1,7 +1,6 @@
 package fxqueue_test
 
 import (
-	"bytes"
 	"context"
 	"encoding/base64"
 	"fmt"
@@ -109,12 +108,12 @@ type posingConn struct {
 	fields string
 }
 
+// The server greets again behind its first PONG, so a greeting need not begin a read.
+var greetingVersion = regexp.MustCompile(`(?m)^(INFO .*?)"version":"[^"]*"`)
+
 func (c posingConn) Read(p []byte) (int, error) {
 	n, err := c.Conn.Read(p)
-	if bytes.HasPrefix(p[:n], []byte("INFO ")) {
-		n = copy(p, regexp.MustCompile(`"version":"[^"]*"`).ReplaceAll(p[:n], []byte(c.fields)))
-	}
-	return n, err
+	return copy(p, greetingVersion.ReplaceAll(p[:n], []byte("${1}"+c.fields))), err
 }
 
 func TestAnUnsupportedServerVersionDrawsAWarning(t *testing.T) {
