@@ -20,6 +20,10 @@ func Held(addr string) bool { return strings.HasPrefix(addr, heldPrefix) }
 // passed is what systemd gave the process. It can be read only once.
 var passed = sync.OnceValue(func() []*os.File { return activation.Files(true) })
 
+// serving has the names of the held sockets that have a listener. The kernel would
+// allow a second, and deal the connections out between the two servers.
+var serving sync.Map
+
 // Listen listens on a TCP address, or on the socket whose FileDescriptorName is in
 // "systemd:NAME". Closing a listener of the second kind leaves systemd's socket
 // open, so new connections wait there for the next process.
@@ -50,5 +54,20 @@ func Listen(addr string) (net.Listener, error) {
 	if err != nil {
 		return nil, fmt.Errorf("systemd's socket %q cannot accept connections: give its unit ListenStream and Accept=no: %w", name, err)
 	}
-	return l, nil
+	if _, taken := serving.LoadOrStore(name, true); taken {
+		_ = l.Close() // it is only a copy of the descriptor
+		return nil, fmt.Errorf("systemd's socket %q already has a server in this process: give each server a .socket unit with its own FileDescriptorName", name)
+	}
+	return &heldListener{l, sync.OnceFunc(func() { serving.Delete(name) })}, nil
+}
+
+// heldListener frees its socket's name when it is closed.
+type heldListener struct {
+	net.Listener
+	release func()
+}
+
+func (l *heldListener) Close() error {
+	defer l.release()
+	return l.Listener.Close()
 }

@@ -276,6 +276,7 @@ func unusableSockets(t *testing.T, bin string) {
 	}
 	wantFailure(`no socket named "web", only ["http" "admin"]`, "HTTP_ADDR=systemd:web")
 	wantFailure(`2 sockets named "http"`, "LISTEN_FDNAMES=http:http", "ADMIN_ADDR=127.0.0.1:0")
+	wantFailure(`socket "http" already has a server`, "ADMIN_ADDR=systemd:http")
 
 	datagrams, err := net.ListenUDP("udp", &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	if err != nil {
