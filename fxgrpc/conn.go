@@ -19,9 +19,9 @@ type conn struct {
 	net.Conn
 	draining <-chan struct{}
 
-	opened       time.Time
 	used         chan struct{} // closed by settlingConn, at the first call
 	handshook    chan struct{} // closed when the handshake has ended, well or not
+	handshookAt  time.Time     // set before handshook is closed
 	endHandshake func()
 	closed       chan struct{} // closed by abort
 	released     atomic.Bool   // grpc-go has closed it
@@ -31,10 +31,13 @@ type conn struct {
 
 func newConn(accepted net.Conn, draining <-chan struct{}, forget func(*conn)) *conn {
 	c := &conn{
-		Conn: accepted, draining: draining, opened: time.Now(),
+		Conn: accepted, draining: draining,
 		used: make(chan struct{}), handshook: make(chan struct{}), closed: make(chan struct{}),
 	}
-	c.endHandshake = sync.OnceFunc(func() { close(c.handshook) })
+	c.endHandshake = sync.OnceFunc(func() {
+		c.handshookAt = time.Now()
+		close(c.handshook)
+	})
 	c.abort = sync.OnceFunc(func() {
 		_ = accepted.Close()
 		c.endHandshake()
@@ -67,16 +70,17 @@ func (c *conn) awaitHandshake(patience context.Context) {
 	}
 }
 
-// firstUse is how long a new connection has to bring a call before it is told to leave.
+// firstUse is how long after its handshake a connection has to bring a call before it is told to leave.
 // A proxy that opened it for a call can fail that call if a GOAWAY comes first.
 const firstUse = 500 * time.Millisecond
 
 // awaitFirstUse returns once the connection has brought a call, or had its time to.
+// Call it after awaitHandshake.
 func (c *conn) awaitFirstUse(patience context.Context) {
 	select {
 	case <-c.used:
 	case <-c.closed:
-	case <-time.After(firstUse - time.Since(c.opened)):
+	case <-time.After(firstUse - time.Since(c.handshookAt)):
 	case <-patience.Done():
 	}
 }

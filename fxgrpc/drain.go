@@ -14,8 +14,7 @@ import (
 	"github.com/fxgrace/fxgrace/internal/stacks"
 )
 
-// hurriedHandshake caps the handshake grace where someone is waiting for the stop to
-// end: in one with no delay, and once a held socket's clients are queueing for our successor.
+// hurriedHandshake caps the handshake grace in a stop with no delay, which someone is waiting for.
 const hurriedHandshake = 500 * time.Millisecond
 
 // drain is called after fxdrain's delay, with a context that ends at the work deadline.
@@ -40,7 +39,7 @@ func (s *Server) drain(ctx context.Context) error {
 	await(ctx, l.served)
 
 	defer time.AfterFunc(timeLeft(ctx)/2, s.late.losePatience).Stop()
-	s.running.Go(func() { s.late.retire(s.handshakeGrace(s.opts.held())) })
+	s.running.Go(func() { s.late.retire(s.handshakeGrace()) })
 	settled := make(chan struct{})
 	go func() { // abandon reports it if this is given up on
 		defer close(settled)
@@ -53,9 +52,9 @@ func (s *Server) drain(ctx context.Context) error {
 	return s.abandon(settled)
 }
 
-// handshakeGrace is how long a backend that retires now waits for handshakes.
-func (s *Server) handshakeGrace(hurried bool) time.Duration {
-	if hurried || s.seq.Delay() == 0 && !s.opts.held() {
+// handshakeGrace is how long a retiring backend waits for handshakes.
+func (s *Server) handshakeGrace() time.Duration {
+	if s.seq.Delay() == 0 && !s.opts.held() {
 		return min(s.opts.HandshakeGrace, hurriedHandshake)
 	}
 	return s.opts.HandshakeGrace

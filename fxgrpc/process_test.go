@@ -3,7 +3,9 @@
 package fxgrpc_test
 
 import (
+	"bufio"
 	"context"
+	"errors"
 	"net"
 	"os"
 	"os/exec"
@@ -35,6 +37,10 @@ func TestTheExampleAsAProcess(t *testing.T) {
 		t.Parallel()
 		servesWhileOldCallsFinish(t, example)
 	})
+	t.Run("serves a client of a held socket that is slow to send", func(t *testing.T) {
+		t.Parallel()
+		servesASlowClient(t, example)
+	})
 }
 
 // The drill's clients are not grpc-go's, and never send a refused stream again.
@@ -58,7 +64,7 @@ func passesTheDrill(t *testing.T, example string) {
 }
 
 // holdSocket holds a socket as systemd does, and returns a function that starts the example on it.
-func holdSocket(t *testing.T, example string) (addr string, startService func() *testkit.Process) {
+func holdSocket(t *testing.T, example string, env ...string) (addr string, startService func() *testkit.Process) {
 	l := listen(t)
 	socket, err := l.(*net.TCPListener).File()
 	if err != nil {
@@ -69,6 +75,7 @@ func holdSocket(t *testing.T, example string) (addr string, startService func() 
 		cmd := exec.Command("sh", "-c", `LISTEN_PID=$$ exec "$0"`, example)
 		// The test would run out of patience if the stop waited for this delay.
 		cmd.Env = testkit.Env("LISTEN_FDS=1", "LISTEN_FDNAMES=grpc", "GRPC_ADDR=systemd:grpc", "DRAIN_DELAY=5m", "DRAIN_TIMEOUT=10m")
+		cmd.Env = append(cmd.Env, env...)
 		cmd.ExtraFiles = []*os.File{socket}
 		p := testkit.StartCmd(t, cmd)
 		p.Await("RUNNING")
@@ -108,6 +115,66 @@ func servesWhileOldCallsFinish(t *testing.T, example string) {
 	if code := service.Wait(); code != 0 {
 		t.Errorf("the exit code is %d", code)
 	}
+}
+
+// servesASlowClient has a client connect at the last moment, and lose its CPU or a packet.
+func servesASlowClient(t *testing.T, example string) {
+	addr, startService := holdSocket(t, example, "GRPC_HANDSHAKE_GRACE=1h")
+	service := startService()
+	old := connectSilently(t, addr) // holds the stop until the slow one has come
+	service.Signal(syscall.SIGTERM)
+	service.Await("draining")
+	slow := connectSilently(t, addr)
+	_ = old.Close() // the server now lets go of the socket
+
+	_ = slow.SetReadDeadline(time.Now().Add(2 * time.Second))
+	if _, err := slow.in.Peek(slow.in.Size()); !errors.Is(err, os.ErrDeadlineExceeded) {
+		t.Fatalf("the connection ended before its handshake: %v", err)
+	}
+	_ = slow.SetReadDeadline(time.Time{})
+	var redial atomic.Bool
+	c := dial(t, addr, grpc.WithContextDialer(func(ctx context.Context, addr string) (net.Conn, error) {
+		if redial.Swap(true) { // it was told to leave before its call, so the successor gets that
+			return new(net.Dialer).DialContext(ctx, "tcp", addr)
+		}
+		return slow, nil
+	}))
+	placed := make(chan error, 1)
+	go func() {
+		_, err := shoppb.NewOrdersClient(c).Place(t.Context(), &shoppb.PlaceRequest{Item: "tea"})
+		placed <- err
+	}()
+	if code := service.Wait(); code != 0 {
+		t.Errorf("the exit code is %d", code)
+	}
+	startService()
+	if err := <-placed; err != nil {
+		t.Errorf("the call failed: %v", err)
+	}
+}
+
+// peekableConn lets a test look at what the server sent, and still hand the connection to a client.
+type peekableConn struct {
+	net.Conn
+	in *bufio.Reader
+}
+
+func (c peekableConn) Read(b []byte) (int, error) { return c.in.Read(b) }
+
+// connectSilently returns a connection that the server has accepted, and heard nothing on.
+func connectSilently(t *testing.T, addr string) peekableConn {
+	t.Helper()
+	conn, err := net.Dial("tcp", addr)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = conn.Close() })
+	_ = conn.SetReadDeadline(time.Now().Add(testkit.Patience))
+	c := peekableConn{conn, bufio.NewReader(conn)}
+	if _, err := c.in.Peek(1); err != nil { // the server's SETTINGS
+		t.Fatal(err)
+	}
+	return c
 }
 
 func restartsOnAHeldSocket(t *testing.T, example string) {

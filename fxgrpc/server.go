@@ -139,7 +139,7 @@ func (s *Server) listen() error {
 	s.running.Go(func() { s.late.serve(addr) })
 	s.running.Go(func() {
 		<-s.seq.Draining()
-		s.early.retire(s.handshakeGrace(false))
+		s.early.retire(s.handshakeGrace())
 	})
 	go usercode.Call(func() error { return s.accept(l) }, func(err error) {
 		defer close(l.served)

@@ -2,6 +2,7 @@ package fxgrpc_test
 
 import (
 	"bytes"
+	"context"
 	"io"
 	"math"
 	"net"
@@ -113,14 +114,26 @@ func TestAStreamThatFollowsTheAnswerToThePingIsServed(t *testing.T) {
 	})
 }
 
-func TestANewConnectionHasTimeForItsFirstCall(t *testing.T) {
+// slowCredentials take a second over the client's side of the handshake.
+type slowCredentials struct {
+	credentials.TransportCredentials
+	ended time.Time
+}
+
+func (c *slowCredentials) ClientHandshake(ctx context.Context, addr string, conn net.Conn) (net.Conn, credentials.AuthInfo, error) {
+	time.Sleep(time.Second)
+	c.ended = time.Now()
+	return c.TransportCredentials.ClientHandshake(ctx, addr, conn)
+}
+
+func TestANewConnectionHasTimeForItsFirstCallAfterItsHandshake(t *testing.T) {
 	t.Parallel()
 	a := start(t, handlers{}, delay(0))
-	dialled := time.Now()
-	w := connect(t, a, insecure.NewCredentials())
+	handshake := &slowCredentials{TransportCredentials: insecure.NewCredentials()}
+	w := connect(t, a, handshake)
 	stopped := a.beginStop()
 	await[*http2.GoAwayFrame](w)
-	if had := time.Since(dialled); had < 500*time.Millisecond {
+	if had := time.Since(handshake.ended); had < 500*time.Millisecond {
 		t.Errorf("it was told to leave after %v", had)
 	}
 	w.conn.Close()
