@@ -23,7 +23,7 @@ type backend struct {
 	// retiring is closed as the GOAWAYs go out, and retired once grpc-go has done with every connection.
 	retiring, retired chan struct{}
 	retiringSince     time.Time // set before retiring is closed
-	// patience ends when retire can wait no longer for a handshake.
+	// patience ends when the stop has no more time for handshakes and first calls.
 	patience     context.Context
 	losePatience context.CancelFunc
 
@@ -142,12 +142,16 @@ func (b *backend) seal() []*conn {
 // retire tells every client to leave, and returns once all connections have closed.
 // grpc-go sends a GOAWAY that refuses nothing, and the final one once the client has settled.
 //
-// Handshakes and first calls come first, for at most grace. GracefulStop would drop a
+// Handshakes come first, for at most grace, and then first calls. GracefulStop would drop a
 // connection that it had not begun on, and would hold back every GOAWAY for a silent one.
 func (b *backend) retire(grace time.Duration) {
-	defer time.AfterFunc(grace, b.losePatience).Stop()
-	for _, c := range b.seal() {
-		c.awaitHandshake(b.patience)
+	handshakes, cancel := context.WithTimeout(b.patience, grace)
+	defer cancel()
+	conns := b.seal()
+	for _, c := range conns {
+		c.awaitHandshake(handshakes)
+	}
+	for _, c := range conns {
 		c.awaitFirstUse(b.patience)
 	}
 	b.retiringSince = time.Now()

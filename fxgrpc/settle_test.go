@@ -128,7 +128,8 @@ func (c *slowCredentials) ClientHandshake(ctx context.Context, addr string, conn
 
 func TestANewConnectionHasTimeForItsFirstCallAfterItsHandshake(t *testing.T) {
 	t.Parallel()
-	a := start(t, handlers{}, delay(0))
+	// The grace for handshakes ends meanwhile, and must not end this wait with it.
+	a := start(t, handlers{}, delay(0), configured(func(o *fxgrpc.Options) { o.HandshakeGrace = time.Millisecond }))
 	handshake := &slowCredentials{TransportCredentials: insecure.NewCredentials()}
 	w := connect(t, a, handshake)
 	stopped := a.beginStop()
