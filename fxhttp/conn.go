@@ -48,8 +48,8 @@ type conn struct {
 
 	http2     atomic.Pointer[http2Conn] // set once net/http serves it as HTTP/2
 	requested atomic.Bool               // it has brought a request during the drain
-	// ordinary counts the requests that are not to a Route.Stream: on HTTP/1 the
-	// latest one, and on HTTP/2, whose responses mix, all that it has carried.
+	// ordinary counts the requests that are not to a Route.Stream, and whose
+	// responses the client may have yet to receive.
 	ordinary atomic.Int64
 
 	mu         sync.Mutex
@@ -205,7 +205,7 @@ func (c *conn) reprieve() {
 // beginHTTP1Request is needed because net/http reports no change of state for a
 // pipelined request that it had already read.
 func (c *conn) beginHTTP1Request() {
-	if c.ordinary.Store(1); c.phase.load() == connBusy {
+	if c.ordinary.Add(1); c.phase.load() == connBusy {
 		return
 	}
 	c.mu.Lock()
@@ -296,8 +296,13 @@ func (c *conn) noteRequest() {
 
 // noteStream records that the request is a stream, which a stop may cut.
 func (c *conn) noteStream() {
-	if c != nil {
-		c.ordinary.Add(-1)
+	if c == nil || c.ordinary.Add(-1) <= 0 {
+		return
+	}
+	// HTTP/1 has written the earlier responses by now, but a client that pipelines
+	// may not have them yet. On HTTP/2 their handlers may still be running.
+	if c.http2.Load() == nil && socket.QueuesOf(c.socket).Unacked == 0 {
+		c.ordinary.Store(0)
 	}
 }
 

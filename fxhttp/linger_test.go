@@ -1,6 +1,7 @@
 package fxhttp_test
 
 import (
+	"bufio"
 	"crypto/tls"
 	"errors"
 	"io"
@@ -101,12 +102,30 @@ func TestAnEarlierStreamDoesNotExcuseCuttingAResponse(t *testing.T) {
 	})
 }
 
+func TestAStreamPipelinedBehindAResponseDoesNotExcuseCuttingIt(t *testing.T) {
+	needKernelQueues(t)
+	t.Parallel()
+	polled := make(chan struct{}, 1)
+	s := start(t, http1, nil, budget(fxdrain.Options{Timeout: 12 * time.Second, Reserve: 4 * time.Second}),
+		handle("/", sendLarge), stream("/poll", func(http.ResponseWriter, *http.Request) { polled <- struct{}{} }))
+	s.dial().send("GET /").send("GET /poll")
+	testkit.Receive(t, polled)
+	s.awaitRest()
+	wantText(t, testkit.Receive(t, s.beginStop()), "still sending or receiving were closed (1)")
+}
+
 func TestAStreamThatIsNeverReceivedDoesNotFailTheStop(t *testing.T) {
 	needKernelQueues(t)
 	t.Parallel()
-	s := start(t, http1, nil, delay(0), route(fxhttp.Route{Pattern: "/", Stream: true, Handler: http.HandlerFunc(sendLarge)}))
-	if _, err := s.dial().send("GET /").r.Peek(1); err != nil {
-		t.Fatal(err)
+	s := start(t, http1, nil, delay(0), handle("/hello", hello), stream("/", sendLarge))
+	fresh, used := s.dial(), s.dial()
+	used.send("GET /hello").reply().want(t, 200, "hello")
+	fresh.send("GET /")
+	used.send("GET /")
+	for _, r := range []*bufio.Reader{fresh.r, used.r} {
+		if _, err := r.Peek(1); err != nil {
+			t.Fatal(err)
+		}
 	}
 	s.awaitRest()
 	s.wantClean(s.beginStop())
