@@ -199,12 +199,12 @@ func TestAMissingRightFailsReadinessAndIsNamedOnce(t *testing.T) {
 			a.awaitLog("interrupted")
 
 			// Nothing is tried again, not even while every message in hand runs out its AckWait.
-			b.awaitAckWait(c.Config.AckWait) // for those that were on their way
-			before := v.Load()
-			b.awaitAckWait(c.Config.AckWait)
-			if after := v.Load(); after > before {
-				t.Errorf("the denials went on, from %d to %d", before, after)
-			}
+			// The buffer is handed back once, and that is denied too, whenever the open pull ends.
+			testkit.Until(t, "an AckWait passes with no denial", func() bool {
+				before := v.Load()
+				b.awaitAckWait(c.Config.AckWait)
+				return v.Load() == before
+			})
 			a.wantLoggedOnce("interrupted")
 			a.wantNoLog("NATS denied")
 
