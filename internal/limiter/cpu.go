@@ -21,6 +21,9 @@ const (
 	grownChecks, longChecks = 3, 10
 	queueNoise              = 0.1
 	quietRate               = 20 // fewer requests a second are not what fills the queue
+	// HTTP/2 requests move in waves, and none is admitted while the CPU reads or answers one.
+	// Only a timer can tell that pause from an idle CPU, so one looks at a long queue for a while.
+	lookEvery, maxLooks = 25 * time.Millisecond, 200
 
 	// While the CPU is short, this much of a queue is let stand, so that it never idles.
 	shortPerCPU, shortWait = 4, 25 * time.Millisecond
@@ -45,6 +48,7 @@ func runQueue() func() (runnable, cpus float64) {
 // cpuGuard refuses requests while too many wait in the scheduler's run queue.
 type cpuGuard struct {
 	read  func() (runnable, cpus float64)
+	after func(time.Duration, func())
 	short atomic.Bool // written under mu
 
 	mu                   sync.Mutex
@@ -54,6 +58,7 @@ type cpuGuard struct {
 	rate, queue          float64 // the means at the last check
 	long, grown          int     // checks since the queue became long, and those that found a new high
 	high                 float64
+	looksLeft            int // zero while the timer is not running
 
 	background                      float64 // runnable goroutines that are not requests
 	backgroundAt, roomAt, refusedAt time.Duration
@@ -78,6 +83,9 @@ func (g *cpuGuard) admit(now time.Duration, critical bool, standsFor float64) (o
 			g.refusedAt, g.roomAt = now, now
 			event = &Event{Engaged: true, Reason: "requests are queueing for the CPU"}
 		}
+		if g.long > 0 {
+			g.watch()
+		}
 		if g.short.Load() && !g.hasRoom(now, critical, queue, cpus) {
 			g.refusedAt = now
 			return false, event
@@ -88,8 +96,11 @@ func (g *cpuGuard) admit(now time.Duration, critical bool, standsFor float64) (o
 }
 
 func (g *cpuGuard) sample(now time.Duration) (queue, cpus float64) {
-	if now-g.sampledAt > checkEvery { // no request came, so none was waiting
-		g.roomAt, g.long = now, 0
+	if now-g.sampledAt > checkEvery { // no request came
+		g.roomAt = now
+		if g.looksLeft == 0 { // nor did the queue stay long
+			g.long = 0
+		}
 	}
 	if g.short.Load() && now-g.backgroundAt > retestAfter {
 		g.background = 0
@@ -101,6 +112,24 @@ func (g *cpuGuard) sample(now time.Duration) (queue, cpus float64) {
 	return queue, cpus
 }
 
+// watch keeps the timer running for as long as it finds the queue long.
+func (g *cpuGuard) watch() {
+	if g.looksLeft == 0 {
+		g.after(lookEvery, g.look)
+	}
+	g.looksLeft = maxLooks
+}
+
+func (g *cpuGuard) look() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if runnable, cpus := g.read(); runnable-g.background < longPerCPU*cpus {
+		g.looksLeft = 0
+	} else if g.looksLeft--; g.looksLeft > 0 {
+		g.after(lookEvery, g.look)
+	}
+}
+
 // check sums up the samples if it is time to, and reports whether they show a shortage.
 func (g *cpuGuard) check(now time.Duration, cpus float64) bool {
 	if now-g.checkedAt < checkEvery {
@@ -109,11 +138,15 @@ func (g *cpuGuard) check(now time.Duration, cpus float64) bool {
 	before := g.queue
 	g.rate, g.queue = g.admitted/(now-g.checkedAt).Seconds(), g.queueSum/g.samples
 	g.checkedAt, g.admitted, g.samples, g.queueSum = now, 0, 0, 0
-	if g.rate < quietRate || g.queue < max(longPerCPU*cpus, g.rate*longWait.Seconds()) {
+	if g.queue < max(longPerCPU*cpus, g.rate*longWait.Seconds()) {
 		g.long = 0
 		return false
 	}
-	if g.long++; g.long == 1 {
+	if g.rate < quietRate { // a quiet service, or only a pause between waves
+		g.long = max(g.long-1, 0)
+		return false
+	}
+	if g.long = min(g.long+1, longChecks); g.long == 1 {
 		g.grown, g.high = 0, before
 	}
 	// HTTP/2 requests are read in batches, so even a growing queue falls between its highs.
@@ -121,7 +154,7 @@ func (g *cpuGuard) check(now time.Duration, cpus float64) bool {
 	if grows {
 		g.grown, g.high = g.grown+1, g.queue
 	}
-	stands := g.long >= longChecks && g.queue > (1-queueNoise)*before
+	stands := g.long == longChecks && g.queue > (1-queueNoise)*before
 	return g.queue > g.rate*harmfulWait.Seconds() && (grows && g.grown >= grownChecks || stands)
 }
 

@@ -11,6 +11,7 @@ import (
 type processor struct {
 	*world
 	work       float64 // of an admitted request
+	reply      float64 // of writing its answer, which on HTTP/2 takes another turn
 	background int     // other runnable goroutines, which are not simulated
 	queue      []func() (took float64)
 	busy       bool
@@ -49,13 +50,26 @@ func (p *processor) send(c *client, answered func()) {
 		}
 		p.after(p.work, func() {
 			c.route.Done(ticket, Answered)
-			if p.now-start < p.patience {
-				c.good++
-			}
-			answered()
+			p.write(func() {
+				if p.now-start < p.patience {
+					c.good++
+				}
+				answered()
+			})
 		})
 		return p.work
 	})
+}
+
+func (p *processor) write(written func()) {
+	if p.reply == 0 {
+		written()
+		return
+	}
+	p.queue = append(p.queue, func() float64 { p.after(p.reply, written); return p.reply })
+	if !p.busy {
+		p.next()
+	}
 }
 
 func (p *processor) arrive(request func() float64) {
@@ -111,7 +125,14 @@ func TestCPUWithTimeToSpareShedsNothing(t *testing.T) {
 				p.offer(c, 1e6, float64(second), float64(second)+.0003)
 			}
 		},
-		"quiet beside background work": func(p *processor, c *client) { p.background = 100; p.offer(c, 3, 0, 60) },
+		"a burst every second, with answers to write": func(p *processor, c *client) {
+			p.work, p.reply = .0015, .001
+			for second := range 20 {
+				p.offer(c, 1e6, float64(second), float64(second)+.0003)
+			}
+		},
+		"quiet beside background work":        func(p *processor, c *client) { p.background = 100; p.offer(c, 3, 0, 60) },
+		"fairly quiet beside background work": func(p *processor, c *client) { p.background = 100; p.offer(c, 12, 0, 60) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			for _, multiplexed := range []bool{false, true} {
@@ -189,6 +210,28 @@ func TestCPUQueueThatStandsIsCut(t *testing.T) {
 	}
 }
 
+// The requests move in a wave: all are admitted, and then all are answered.
+func TestCPUQueueThatStandsIsCutThoughAdmissionsPause(t *testing.T) {
+	for name, others := range map[string]float64{"none comes in a pause": 0, "a few come": 10} {
+		t.Run(name, func(t *testing.T) {
+			p := newProcessor(.001)
+			p.reply = .0005
+			c := p.client(false)
+			p.loop(c, 1000, 8)
+			for i := range int(8 * others) {
+				p.after(float64(i)/others, func() {
+					if ticket, ok := c.route.Admit(); ok {
+						c.route.Done(ticket, Answered)
+					}
+				})
+			}
+			if p.run(); c.shed == 0 {
+				t.Errorf("nothing was shed, with waits of up to %.1f s", c.longestWait)
+			}
+		})
+	}
+}
+
 func TestBackgroundWorkStopsCounting(t *testing.T) {
 	p := newProcessor(.002)
 	p.background = 200
@@ -215,6 +258,7 @@ func TestLiftingIsReportedThoughTheCPUIsShortAgain(t *testing.T) {
 	const now = time.Hour
 	g := cpuGuard{
 		read:      func() (float64, float64) { return 1000, 1 },
+		after:     func(time.Duration, func()) {},
 		refusedAt: now - calmPeriod - 1, sampledAt: now - sampleEvery, checkedAt: now - checkEvery, admitted: 100, long: longChecks,
 	}
 	g.short.Store(true)

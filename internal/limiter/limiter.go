@@ -7,8 +7,8 @@
 //	└──── detector ───┘                └──── controller ───┘
 //
 // When the CPU is short they wait in Go's scheduler instead, where no concurrency
-// limit sees them, and cpuGuard refuses them. The package starts no goroutine or
-// timer: requests drive every decision.
+// limit sees them, and cpuGuard refuses them. Requests drive every decision, and
+// the only timer is one that watches a long run queue.
 package limiter
 
 import (
@@ -56,7 +56,7 @@ func New(notify func(Event)) *Limiter {
 	return &Limiter{
 		notify: notify,
 		now:    func() time.Duration { return wall + time.Since(start) },
-		cpu:    cpuGuard{read: runQueue()},
+		cpu:    cpuGuard{read: runQueue(), after: func(d time.Duration, f func()) { time.AfterFunc(d, f) }},
 	}
 }
 

@@ -47,6 +47,7 @@ func newWorld(seed uint64, replicas int) *world {
 		l := New(func(e Event) { w.events = append(w.events, e) })
 		l.now = func() time.Duration { return wall + time.Duration(w.now*1e9) }
 		l.cpu.read = func() (float64, float64) { return 0, 1 }
+		l.cpu.after = func(d time.Duration, f func()) { w.after(d.Seconds(), f) }
 		w.limiters = append(w.limiters, l)
 	}
 	return w
