@@ -23,9 +23,9 @@ type backend struct {
 	// retiring is closed as the GOAWAYs go out, and retired once grpc-go has done with every connection.
 	retiring, retired chan struct{}
 	retiringSince     time.Time // set before retiring is closed
-	// patience ends when the stop has no more time for handshakes and first calls.
-	patience     context.Context
-	losePatience context.CancelFunc
+	// These end when the stop has no more time to wait for handshakes, and for first calls.
+	handshakes, firstCalls       context.Context
+	endHandshakes, endFirstCalls context.CancelFunc
 
 	open   sync.WaitGroup // counts conns
 	mu     sync.Mutex
@@ -39,7 +39,8 @@ func newBackend(c *calls, ready readiness, a *arrivals, options []grpc.ServerOpt
 		handoff:  handoff{conns: make(chan net.Conn), closed: make(chan struct{})},
 		retiring: make(chan struct{}), retired: make(chan struct{}),
 	}
-	b.patience, b.losePatience = context.WithCancel(context.Background())
+	b.handshakes, b.endHandshakes = context.WithCancel(context.Background())
+	b.firstCalls, b.endFirstCalls = context.WithCancel(context.Background())
 	b.server = grpc.NewServer(append([]grpc.ServerOption{grpc.ChainStreamInterceptor(b.interceptStream)}, options...)...)
 	b.health = &health{ready: ready, services: c.services, arrivals: a, retiring: b.retiring}
 	b.health.register(b.server)
@@ -139,20 +140,28 @@ func (b *backend) seal() []*conn {
 	return slices.Collect(maps.Keys(b.conns))
 }
 
+// limitWaits has retire give up on handshakes after d. It gives up on first calls
+// later, so that a handshake that ends at the last moment has time for one.
+func (b *backend) limitWaits(d time.Duration) (stop func()) {
+	handshakes := time.AfterFunc(d, b.endHandshakes)
+	firstCalls := time.AfterFunc(d+min(firstUse, d/2), b.endFirstCalls)
+	return func() { handshakes.Stop(); firstCalls.Stop() }
+}
+
 // retire tells every client to leave, and returns once all connections have closed.
 // grpc-go sends a GOAWAY that refuses nothing, and the final one once the client has settled.
 //
 // Handshakes come first, for at most grace, and then first calls. GracefulStop would drop a
 // connection that it had not begun on, and would hold back every GOAWAY for a silent one.
 func (b *backend) retire(grace time.Duration) {
-	handshakes, cancel := context.WithTimeout(b.patience, grace)
+	handshakes, cancel := context.WithTimeout(b.handshakes, grace)
 	defer cancel()
 	conns := b.seal()
 	for _, c := range conns {
 		c.awaitHandshake(handshakes)
 	}
 	for _, c := range conns {
-		c.awaitFirstUse(b.patience)
+		c.awaitFirstUse(b.firstCalls)
 	}
 	b.retiringSince = time.Now()
 	close(b.retiring)

@@ -59,11 +59,11 @@ func (c *conn) SetDeadline(t time.Time) error {
 	return c.Conn.SetDeadline(t)
 }
 
-// awaitHandshake returns once the handshake has ended, or aborts the connection when patience does.
-func (c *conn) awaitHandshake(patience context.Context) {
+// awaitHandshake returns once the handshake has ended, or aborts the connection when ctx does.
+func (c *conn) awaitHandshake(ctx context.Context) {
 	select {
 	case <-c.handshook:
-	case <-patience.Done():
+	case <-ctx.Done():
 		if !event.Fired(c.handshook) {
 			c.abort()
 		}
@@ -76,12 +76,12 @@ const firstUse = 500 * time.Millisecond
 
 // awaitFirstUse returns once the connection has brought a call, or had its time to.
 // Call it after awaitHandshake.
-func (c *conn) awaitFirstUse(patience context.Context) {
+func (c *conn) awaitFirstUse(ctx context.Context) {
 	select {
 	case <-c.used:
 	case <-c.closed:
 	case <-time.After(firstUse - time.Since(c.handshookAt)):
-	case <-patience.Done():
+	case <-ctx.Done():
 	}
 }
 

@@ -29,8 +29,8 @@ func (s *Server) drain(ctx context.Context) error {
 	budget := timeLeft(ctx) / 2
 	accepting, cancel := context.WithTimeout(ctx, budget)
 	defer cancel()
-	// A silent connection may take half of that, or of what is left below.
-	defer time.AfterFunc(budget/2, s.early.losePatience).Stop()
+	// Here and below, a silent connection may use up only half of the time.
+	defer s.early.limitWaits(budget / 2)()
 	s.keepAccepting(accepting)
 
 	l := s.currentListener()
@@ -38,7 +38,7 @@ func (s *Server) drain(ctx context.Context) error {
 	l.close()
 	await(ctx, l.served)
 
-	defer time.AfterFunc(timeLeft(ctx)/2, s.late.losePatience).Stop()
+	defer s.late.limitWaits(timeLeft(ctx) / 2)()
 	s.running.Go(func() { s.late.retire(s.handshakeGrace()) })
 	settled := make(chan struct{})
 	go func() { // abandon reports it if this is given up on

@@ -17,6 +17,7 @@ import (
 	pb "google.golang.org/grpc/interop/grpc_testing"
 	"google.golang.org/grpc/peer"
 
+	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxgrpc"
 	"github.com/fxgrace/fxgrace/internal/frames"
 	"github.com/fxgrace/fxgrace/internal/testkit"
@@ -139,6 +140,24 @@ func TestANewConnectionHasTimeForItsFirstCallAfterItsHandshake(t *testing.T) {
 	}
 	w.conn.Close()
 	a.wantClean(stopped)
+}
+
+func TestAFirstCallIsAwaitedAfterTheStopHasGivenUpOnHandshakes(t *testing.T) {
+	t.Parallel()
+	// Handshakes get a quarter of the 1.4 s to the work deadline.
+	a := start(t, handlers{}, budget(fxdrain.Options{Timeout: testkit.Patience + 1400*time.Millisecond, Reserve: testkit.Patience}))
+	handshake := &slowCredentials{TransportCredentials: insecure.NewCredentials()}
+	w := connect(t, a, handshake)
+	stopped := a.beginStop()
+	for left := false; !left; {
+		frame, err := w.ReadFrame()
+		left = err != nil || frame.Header().Type == http2.FrameGoAway
+	}
+	if had := time.Since(handshake.ended); had < 500*time.Millisecond {
+		t.Errorf("it was told to leave after %v", had)
+	}
+	w.conn.Close()
+	_ = testkit.Receive(t, stopped) // a busy machine may miss so short a deadline
 }
 
 func TestAMessageThatHoldsThePingsBytesIsUnchanged(t *testing.T) {
