@@ -48,8 +48,8 @@ type conn struct {
 
 	http2     atomic.Pointer[http2Conn] // set once net/http serves it as HTTP/2
 	requested atomic.Bool               // it has brought a request during the drain
-	// ordinary counts the requests that are not to a Route.Stream, and whose
-	// responses the client may have yet to receive.
+	// ordinary counts the requests that were not to a Route.Stream. On HTTP/1, a
+	// stream that begins once the client has all their responses resets it.
 	ordinary atomic.Int64
 
 	mu         sync.Mutex

@@ -30,6 +30,7 @@ type exchange struct {
 
 	ticket         limiter.Ticket
 	ticketReturned atomic.Bool
+	streamed       atomic.Bool // only on the front: the request has reached a Route.Stream
 
 	timer *requestTimer // nil if the route has no timeout
 	// answered is nil unless the handler has a goroutine of its own. It receives
@@ -141,7 +142,9 @@ func (x *exchange) timerCanAnswer() bool {
 // watchStream cancels the handler's context when the streams' grace ends, and
 // hangs up on a handler that ignores that too.
 func (x *exchange) watchStream() {
-	connOf(x.ctx.parent).noteStream()
+	if x.in.front == nil || !x.in.front.streamed.Swap(true) { // middleware may call a route twice
+		connOf(x.ctx.parent).noteStream()
+	}
 	var cancel context.CancelCauseFunc
 	x.ctx.parent, cancel = context.WithCancelCause(x.ctx.parent)
 	stop := context.AfterFunc(x.in.route.dispatcher.streamsOver, func() {

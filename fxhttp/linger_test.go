@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"net/http/httptest"
 	"runtime"
 	"sync/atomic"
 	"testing"
@@ -80,6 +81,7 @@ func TestAnEarlierStreamDoesNotExcuseCuttingAResponse(t *testing.T) {
 			return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 				if !polled.Swap(true) {
 					r.URL.Path = "/poll"
+					next.ServeHTTP(httptest.NewRecorder(), r) // an attempt that is retried must not count twice
 				}
 				next.ServeHTTP(w, r)
 			})
