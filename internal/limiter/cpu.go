@@ -21,8 +21,8 @@ const (
 	grownChecks, longChecks = 3, 10
 	queueNoise              = 0.1
 	quietRate               = 20 // fewer requests a second are not what fills the queue
-	// HTTP/2 requests move in waves, and none is admitted while the CPU reads or answers one.
-	// Only a timer can tell that pause from an idle CPU, so one looks at a long queue for a while.
+	// HTTP/2 admits a batch of requests, and then none while it answers them and reads the next.
+	// To tell that pause from an idle CPU, a timer looks at a long queue until 5 s after the last request.
 	lookEvery, maxLooks = 25 * time.Millisecond, 200
 
 	// While the CPU is short, this much of a queue is let stand, so that it never idles.
@@ -56,7 +56,8 @@ type cpuGuard struct {
 	admitted, samples    float64 // since the last check
 	queueSum             float64
 	rate, queue          float64 // the means at the last check
-	long, grown          int     // checks since the queue became long, and those that found a new high
+	long                 int     // checks in a row that found the queue long; one with few requests counts back
+	grown                int     // those of them that found a new high
 	high                 float64
 	looksLeft            int // zero while the timer is not running
 
@@ -83,7 +84,7 @@ func (g *cpuGuard) admit(now time.Duration, critical bool, standsFor float64) (o
 			g.refusedAt, g.roomAt = now, now
 			event = &Event{Engaged: true, Reason: "requests are queueing for the CPU"}
 		}
-		if g.long > 0 {
+		if g.long > 0 || g.short.Load() {
 			g.watch()
 		}
 		if g.short.Load() && !g.hasRoom(now, critical, queue, cpus) {
@@ -96,11 +97,12 @@ func (g *cpuGuard) admit(now time.Duration, critical bool, standsFor float64) (o
 }
 
 func (g *cpuGuard) sample(now time.Duration) (queue, cpus float64) {
-	if now-g.sampledAt > checkEvery { // no request came
-		g.roomAt = now
-		if g.looksLeft == 0 { // nor did the queue stay long
-			g.long = 0
-		}
+	switch pause := now - g.sampledAt; {
+	case pause <= checkEvery:
+	case g.looksLeft == 0: // the queue drained, so no request was waiting
+		g.roomAt, g.long = now, 0
+	default: // it stayed long, but there was nothing to refuse
+		g.roomAt += pause
 	}
 	if g.short.Load() && now-g.backgroundAt > retestAfter {
 		g.background = 0
@@ -112,7 +114,7 @@ func (g *cpuGuard) sample(now time.Duration) (queue, cpus float64) {
 	return queue, cpus
 }
 
-// watch keeps the timer running for as long as it finds the queue long.
+// watch runs the timer for maxLooks more looks, or until it finds the queue short.
 func (g *cpuGuard) watch() {
 	if g.looksLeft == 0 {
 		g.after(lookEvery, g.look)
@@ -142,7 +144,7 @@ func (g *cpuGuard) check(now time.Duration, cpus float64) bool {
 		g.long = 0
 		return false
 	}
-	if g.rate < quietRate { // a quiet service, or only a pause between waves
+	if g.rate < quietRate { // a quiet service, or only a pause between batches
 		g.long = max(g.long-1, 0)
 		return false
 	}

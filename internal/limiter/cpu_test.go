@@ -243,6 +243,22 @@ func TestBackgroundWorkStopsCounting(t *testing.T) {
 	}
 }
 
+func TestBackgroundWorkStopsCountingThoughRequestsComeInClumps(t *testing.T) {
+	p := newProcessor(.002)
+	p.background = 100
+	early, later := p.client(false), p.client(false)
+	for second := range 60 {
+		c := early
+		if second >= 20 {
+			c = later
+		}
+		p.offer(c, 200, float64(second), float64(second)+.15)
+	}
+	if p.run(); early.shed > 130 || later.shed > 0 {
+		t.Errorf("shed %d requests at first, and %d later", early.shed, later.shed)
+	}
+}
+
 func TestFloodIsNotTakenForBackgroundWork(t *testing.T) {
 	p := newProcessor(.002)
 	flood, after := p.client(false), p.client(false)
