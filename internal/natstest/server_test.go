@@ -30,12 +30,13 @@ func TestTheChosenVersionRuns(t *testing.T) {
 
 func TestAConfigurationIsAppliedAndReloaded(t *testing.T) {
 	s := natstest.StartConfig(t, "jetstream { domain: hub }\nauthorization { token: first }")
-	info, err := natstest.Connect(t, s.URL(), nats.Token("first")).AccountInfo(t.Context())
-	if err != nil || info.Domain != "hub" {
-		t.Fatalf("the account is %+v: %v", info, err)
+	if _, err := nats.Connect(s.URL(), nats.Token("second"), nats.Timeout(testkit.Patience)); !errors.Is(err, nats.ErrAuthorization) {
+		t.Fatalf("the wrong token gives %v", err)
 	}
+	// No client is connected, since nats-server has a data race when a reload expels one.
 	s.Reload("jetstream { domain: hub }\nauthorization { token: second }")
-	if _, err := nats.Connect(s.URL(), nats.Token("first"), nats.Timeout(testkit.Patience)); !errors.Is(err, nats.ErrAuthorization) {
-		t.Errorf("the old token gives %v", err)
+	info, err := natstest.Connect(t, s.URL(), nats.Token("second")).AccountInfo(t.Context())
+	if err != nil || info.Domain != "hub" {
+		t.Errorf("the account is %+v: %v", info, err)
 	}
 }
