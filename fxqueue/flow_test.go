@@ -1,6 +1,7 @@
 package fxqueue_test
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"net"
@@ -291,6 +292,56 @@ func TestAPullWhoseAnswerIsOnlySlowDoesNotFailTheStop(t *testing.T) {
 	stopped := a.stopping()
 	b.awaitAckWait(3 * time.Second) // longer than any other answer is waited for
 	link.Unlock()
+	if err := testkit.Receive(t, stopped); err != nil {
+		t.Error(err)
+	}
+}
+
+// cloggedLink holds back its first pull, and all that is written after it, until unclog.
+type cloggedLink struct {
+	net.Conn
+	clogged chan struct{}
+
+	mu        sync.Mutex
+	held      []byte
+	unclogged bool
+}
+
+func (l *cloggedLink) Dial(network, addr string) (_ net.Conn, err error) {
+	l.Conn, err = net.Dial(network, addr)
+	return l, err
+}
+
+func (l *cloggedLink) Write(p []byte) (int, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.unclogged || l.held == nil && !bytes.Contains(p, []byte("CONSUMER.MSG.NEXT")) {
+		return l.Conn.Write(p)
+	}
+	if l.held == nil {
+		close(l.clogged)
+	}
+	l.held = append(l.held, p...)
+	return len(p), nil
+}
+
+func (l *cloggedLink) unclog() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.unclogged = true
+	must(l.Conn.Write(l.held))
+}
+
+func TestAPullThatIsSlowToReachTheServerDoesNotFailTheStop(t *testing.T) {
+	s, b := setup(t)
+	link := &cloggedLink{clogged: make(chan struct{})}
+	a := start(t, s.URL(), consume(billing(succeed)), options(func(o *fxqueue.Options) { o.Connect = []nats.Option{nats.SetCustomDialer(link)} }))
+	testkit.Receive(t, link.clogged)
+	stopped := a.stopping()
+	b.send(1)
+	b.awaitAckWait(5 * time.Second)                              // longer than any other answer is waited for
+	ok(must(b.Stream(t.Context(), "ORDERS")).Purge(t.Context())) // so that the pull has to expire
+	link.unclog()
 	if err := testkit.Receive(t, stopped); err != nil {
 		t.Error(err)
 	}

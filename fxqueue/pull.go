@@ -67,6 +67,7 @@ type pull struct {
 	bytes    int    // that it may still bring, if it has such a limit
 	limited  bool
 	sent     time.Time
+	expires  time.Duration // after it reaches the server
 	timeout  *time.Timer
 	heard    bool // a message has come since the timeout was set
 	result   pullResult
@@ -98,7 +99,10 @@ func newPuller(conn *connection, c Consumer) *puller {
 
 // send opens a pull, and returns the channel that gets its result.
 func (p *puller) send(request pullRequest) <-chan pullResult {
-	opened := &pull{expected: request.Batch, bytes: request.MaxBytes, limited: request.MaxBytes > 0, sent: time.Now(), ended: make(chan pullResult, 1)}
+	opened := &pull{
+		expected: request.Batch, bytes: request.MaxBytes, limited: request.MaxBytes > 0,
+		sent: time.Now(), expires: request.Expires, ended: make(chan pullResult, 1),
+	}
 	p.mu.Lock()
 	p.sent++
 	request.Pin, opened.token = p.pin, pullToken+strconv.Itoa(p.sent)
@@ -124,8 +128,8 @@ func (p *puller) publish(request pullRequest, token string) error {
 	return p.conn.conn.PublishRequest(p.subject, p.inbox+token, body)
 }
 
-// timedOut runs when a pull's answer is overdue. On a slow link it may be queued
-// behind other messages, so we give up only once a round trip has overtaken it.
+// timedOut runs when a pull's answer is overdue. On a slow link it or the pull may be
+// queued behind other messages, so we give up only once a round trip has overtaken it.
 func (p *puller) timedOut(late *pull) {
 	if !p.overdue(late) {
 		return
@@ -133,8 +137,10 @@ func (p *puller) timedOut(late *pull) {
 	if p.conn.conn.IsConnected() {
 		ctx, cancel := context.WithTimeout(p.conn.ctx, maxLinkDelay)
 		defer cancel()
-		if p.conn.ping(ctx) == nil {
-			sleep(ctx, pause) // for the inbox to take what came before the answer
+		if pinged := time.Now(); p.conn.ping(ctx) == nil {
+			// The pull may have reached the server only just before the ping, and
+			// its answer may be as slow as the ping's.
+			sleep(ctx, late.expires+min(time.Since(pinged), replyTimeout)+pause)
 		}
 	}
 	if !p.overdue(late) {
