@@ -75,6 +75,8 @@ func (g *cpuGuard) isShort(now time.Duration) bool {
 func (g *cpuGuard) admit(now time.Duration, critical bool, standsFor float64) (ok bool, event *Event) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	// The caller may have waited long since it read the clock. A step back would make the next step look like a pause.
+	now = max(now, g.sampledAt)
 	if g.short.Load() && now-g.refusedAt > calmPeriod {
 		g.short.Store(false)
 		event = &Event{Reason: "the CPU has time for every request"}

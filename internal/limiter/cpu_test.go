@@ -285,6 +285,24 @@ func TestLiftingIsReportedThoughTheCPUIsShortAgain(t *testing.T) {
 	}
 }
 
+// A request that has read the clock and then waits for the lock goes to the back of the run queue.
+func TestRequestsThatBringAnOldTimeDoNotEndRefusals(t *testing.T) {
+	const began, waited = time.Hour, 2 * checkEvery
+	g := cpuGuard{
+		read:      func() (float64, float64) { return 1000, 1 },
+		after:     func(time.Duration, func()) {},
+		refusedAt: began, sampledAt: began, checkedAt: began, roomAt: began - ordinaryAfter,
+	}
+	g.short.Store(true)
+	for now := began; now < began+futileAfter/2; now += time.Millisecond {
+		for _, read := range []time.Duration{now, now - waited} {
+			if ok, _ := g.admit(read, false, 1); ok {
+				t.Fatalf("a request was admitted after %v, though the queue stood", now-began)
+			}
+		}
+	}
+}
+
 func TestRunQueueCountsWaitingGoroutines(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 	stop := make(chan struct{})
