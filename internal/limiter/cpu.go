@@ -75,7 +75,8 @@ func (g *cpuGuard) isShort(now time.Duration) bool {
 func (g *cpuGuard) admit(now time.Duration, critical bool, standsFor float64) (ok bool, event *Event) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	// The caller may have waited long since it read the clock. A step back would make the next step look like a pause.
+	// now was read before the lock, so it can be older than the last sample. Storing it would make
+	// the next request see a pause that never happened.
 	now = max(now, g.sampledAt)
 	if g.short.Load() && now-g.refusedAt > calmPeriod {
 		g.short.Store(false)

@@ -247,14 +247,15 @@ func TestBackgroundWorkStopsCountingThoughRequestsComeInClumps(t *testing.T) {
 	p := newProcessor(.002)
 	p.background = 100
 	early, later := p.client(false), p.client(false)
-	for second := range 60 {
-		c := early
-		if second >= 20 {
-			c = later
+	for second := range 20 {
+		for i := range 30 { // evenly, 200 a second, so that 130 refusals are futileAfter on any seed
+			p.after(float64(second)+float64(i)/200, func() { p.send(early, func() {}) })
 		}
-		p.offer(c, 200, float64(second), float64(second)+.15)
 	}
-	if p.run(); early.shed > 130 || later.shed > 0 {
+	for second := 20.0; second < 60; second++ {
+		p.offer(later, 200, second, second+.15)
+	}
+	if p.run(); early.shed == 0 || early.shed > 130 || later.shed > 0 {
 		t.Errorf("shed %d requests at first, and %d later", early.shed, later.shed)
 	}
 }
@@ -285,8 +286,8 @@ func TestLiftingIsReportedThoughTheCPUIsShortAgain(t *testing.T) {
 	}
 }
 
-// A request that has read the clock and then waits for the lock goes to the back of the run queue.
-func TestRequestsThatBringAnOldTimeDoNotEndRefusals(t *testing.T) {
+// Admit reads the clock before it takes the lock, so under load times reach the guard out of order.
+func TestCPURefusalsGoOnThoughTimesComeOutOfOrder(t *testing.T) {
 	const began, waited = time.Hour, 2 * checkEvery
 	g := cpuGuard{
 		read:      func() (float64, float64) { return 1000, 1 },
