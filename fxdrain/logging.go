@@ -27,7 +27,8 @@ type Logging struct {
 }
 
 // Logger returns a logger with the module's name. It writes to the app's zap
-// logger, or else to its slog logger, or else as JSON to standard error.
+// logger, or else to its slog logger, or else as JSON to standard error. A panic in the
+// app's logger costs the record and nothing else, so log from any goroutine.
 func (l Logging) Logger(module string) *zap.Logger {
 	log := l.Zap
 	switch {

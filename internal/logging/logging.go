@@ -1,13 +1,16 @@
-// Package logging builds the modules' loggers on top of the app's.
+// Package logging builds the modules' loggers on top of the app's. The app keeps its
+// format, level and sampling. The modules' records gain the fields of their request
+// or message, and a panic in the app's logger never reaches the module that logged.
+//
+// It does not protect against a logger that blocks. A caller that must go on logs
+// from a goroutine that it can give up on.
 package logging
 
 import (
 	"context"
 	"os"
-	"slices"
 	"sync"
 
-	"go.opentelemetry.io/otel/trace"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 )
@@ -18,87 +21,68 @@ var Production = sync.OnceValue(func() *zap.Logger {
 	return zap.New(zapcore.NewCore(encoder, zapcore.Lock(os.Stderr), zap.InfoLevel), zap.AddCaller())
 })
 
-// For names log for a module, and makes it expand the field made by Context.
-// appFields may be nil.
+// For names log for a module, guards it against panics, and makes it expand the
+// field made by [Context]. appFields may be nil.
 func For(log *zap.Logger, module string, appFields func(context.Context) []zap.Field) *zap.Logger {
 	return log.Named(module).WithOptions(
 		// The stack of our log call says nothing. Records that need a stack bring their own.
 		zap.AddStacktrace(zapcore.InvalidLevel),
-		zap.WrapCore(func(core zapcore.Core) zapcore.Core { return contextCore{core, appFields} }),
+		zap.WrapCore(func(app zapcore.Core) zapcore.Core { return moduleCore{app, appFields, new(guard)} }),
 	)
 }
 
-// Context carries ctx to the logger. Encoders skip the field itself.
-func Context(ctx context.Context) zap.Field {
-	return zap.Field{Key: "context", Type: zapcore.SkipType, Interface: ctx}
-}
-
-func contextIn(fields []zap.Field) (context.Context, bool) {
-	for _, f := range fields {
-		if ctx, ok := f.Interface.(context.Context); ok && f.Type == zapcore.SkipType {
-			return ctx, true
-		}
-	}
-	return nil, false
-}
-
-// contextCore adds to a record the fields that its context stands for.
-type contextCore struct {
-	zapcore.Core
+// moduleCore stands between a module and the app's core. It makes every call to
+// the app's core through its guard.
+type moduleCore struct {
+	app       zapcore.Core
 	appFields func(context.Context) []zap.Field
+	guard     *guard // shared with the cores that With makes
 }
 
-func (c contextCore) With(fields []zap.Field) zapcore.Core {
-	return contextCore{c.Core.With(c.expand(fields)), c.appFields}
+func (c moduleCore) Enabled(level zapcore.Level) (enabled bool) {
+	c.guard.run(func() { enabled = c.app.Enabled(level) })
+	return enabled
+}
+
+// With leaves the fields out if the app's core panics on them.
+func (c moduleCore) With(fields []zap.Field) zapcore.Core {
+	c.guard.run(func() { c.app = c.app.With(expand(fields, c.appFields)) })
+	return c
 }
 
 // Check leaves the decision to the app's core, which may sample, or send each
 // level to another place.
-func (c contextCore) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapcore.CheckedEntry {
-	accepted := c.Core.Check(entry, nil)
-	if accepted == nil {
+func (c moduleCore) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapcore.CheckedEntry {
+	var accepted *zapcore.CheckedEntry
+	if c.guard.run(func() { accepted = c.app.Check(entry, nil) }); accepted == nil {
 		return checked
 	}
 	return checked.AddCore(entry, acceptedRecord{c, accepted})
 }
 
-func (c contextCore) expand(fields []zap.Field) []zap.Field {
-	ctx, ok := contextIn(fields)
-	if !ok {
-		return fields
-	}
-	own := c.fieldsOfApp(ctx)
-	fields = slices.Concat(fields, own)
-	logsTrace := slices.ContainsFunc(own, func(f zap.Field) bool { return f.Key == "trace_id" })
-	if span := trace.SpanContextFromContext(ctx); span.IsValid() && !logsTrace {
-		fields = append(fields, zap.Stringer("trace_id", span.TraceID()), zap.Stringer("span_id", span.SpanID()))
-	}
-	return fields
+func (c moduleCore) Write(entry zapcore.Entry, fields []zap.Field) (err error) {
+	c.guard.run(func() { err = c.app.Write(entry, expand(fields, c.appFields)) })
+	return err
 }
 
-// fieldsOfApp survives a panic, as of a type assertion on a value that this
-// context lacks. The record may be the only trace of a failure.
-func (c contextCore) fieldsOfApp(ctx context.Context) (fields []zap.Field) {
-	if c.appFields == nil {
-		return nil
+// Sync fails once the app's core has panicked, since a record was lost then.
+func (c moduleCore) Sync() (err error) {
+	c.guard.run(func() { err = c.app.Sync() })
+	if crash := c.guard.first.Load(); crash != nil {
+		return crash
 	}
-	defer func() {
-		if v := recover(); v != nil {
-			fields = []zap.Field{zap.Any("logFieldsPanic", v)}
-		}
-	}()
-	return c.appFields(ctx)
+	return err
 }
 
-// acceptedRecord writes one record to the cores that accepted it.
+// acceptedRecord writes one record to those of the app's cores that accepted it.
 type acceptedRecord struct {
-	contextCore
+	moduleCore
 	accepted *zapcore.CheckedEntry
 }
 
 func (r acceptedRecord) Write(entry zapcore.Entry, fields []zap.Field) error {
 	r.accepted.Entry = entry // it has gained its caller since Check
 	r.accepted.ErrorOutput = zapcore.Lock(os.Stderr)
-	r.accepted.Write(r.expand(fields)...)
+	r.guard.run(func() { r.accepted.Write(expand(fields, r.appFields)...) })
 	return nil
 }
