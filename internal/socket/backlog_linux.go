@@ -2,7 +2,9 @@ package socket
 
 import (
 	"errors"
+	"math"
 	"net"
+	"os"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -17,22 +19,15 @@ func control(l net.Listener, f func(fd int)) {
 	}
 }
 
-// dropSYNs attaches a filter that drops each connection's first packet, and says whether it could.
-func dropSYNs(l net.Listener) (attached bool) {
-	const tcpFlagsOffset, syn, ack = 13, 0x02, 0x10
-	const drop, keep = 0, 1<<32 - 1
-	filter := []unix.SockFilter{
-		{Code: unix.BPF_LD | unix.BPF_B | unix.BPF_ABS, K: tcpFlagsOffset},
-		{Code: unix.BPF_ALU | unix.BPF_AND | unix.BPF_K, K: syn | ack},
-		{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: syn, Jf: 1},
-		{Code: unix.BPF_RET | unix.BPF_K, K: drop},
-		{Code: unix.BPF_RET | unix.BPF_K, K: keep},
-	}
+// refuseNew makes the kernel refuse l's new clients, by binding l to a network interface
+// that does not exist. The connections in l's backlog, and those in mid-handshake, keep
+// the binding that they began with. Since Linux 5.7 this needs no privilege, whereas a
+// packet filter on a TCP socket needs CAP_NET_ADMIN.
+func refuseNew(l net.Listener) (err error) {
 	control(l, func(fd int) {
-		program := &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
-		attached = unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, program) == nil
+		err = os.NewSyscallError("setsockopt SO_BINDTOIFINDEX", unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, math.MaxInt32))
 	})
-	return attached
+	return err
 }
 
 func hasBacklog(l net.Listener) (waiting bool) {

@@ -2,29 +2,54 @@ package socket
 
 import (
 	"context"
+	"errors"
 	"io"
 	"net"
+	"runtime"
+	"syscall"
 	"testing"
-	"time"
+
+	"golang.org/x/sys/unix"
 )
 
-// withBacklog returns a listener, and a client that it has yet to accept.
-func withBacklog(t *testing.T) (net.Listener, net.Conn) {
+func listen(t *testing.T) net.Listener {
 	l, err := Listen("127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = l.Close() })
+	return l
+}
+
+func dial(t *testing.T, l net.Listener) net.Conn {
 	client, err := net.Dial("tcp", l.Addr().String())
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = client.Close() })
-	return l, client
+	return client
 }
 
-func TestAQuiescedListenerServesItsBacklogAndTakesNoMore(t *testing.T) {
-	l, client := withBacklog(t)
+// dropCapabilities leaves the test's goroutine with the rights of an unprivileged pod,
+// even under root. Capabilities belong to a thread, and this one ends with the test.
+func dropCapabilities(t *testing.T) {
+	runtime.LockOSThread()
+	if err := unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &new([2]unix.CapUserData)[0]); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestAQuiescedListenerServesThoseWhoHaveConnectedAndRefusesTheRest(t *testing.T) {
+	dropCapabilities(t)
+	l := listen(t)
+	inBacklog := dial(t, l)
+	// With this the kernel stays in mid-handshake until the client sends something.
+	control(l, func(fd int) {
+		if err := unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_DEFER_ACCEPT, 60); err != nil {
+			t.Error(err)
+		}
+	})
+	inHandshake := dial(t, l)
 	go func() {
 		for {
 			c, err := l.Accept()
@@ -36,22 +61,26 @@ func TestAQuiescedListenerServesItsBacklogAndTakesNoMore(t *testing.T) {
 		}
 	}()
 
-	Quiesce(t.Context(), l)
-	if late, err := net.DialTimeout("tcp", l.Addr().String(), 200*time.Millisecond); err == nil {
-		_ = late.Close()
-		t.Error("a client connected, which the close could reset")
+	if err := Quiesce(t.Context(), l); err != nil {
+		t.Fatal(err)
 	}
-	_, _ = client.Write([]byte("x")) // the read shows a failure
-	if echo, err := io.ReadAll(client); string(echo) != "x" {
-		t.Errorf("the earlier client got %q (error: %v)", echo, err)
+	if _, err := net.Dial("tcp", l.Addr().String()); !errors.Is(err, syscall.ECONNREFUSED) {
+		t.Errorf("a late client was not refused, so the close could reset it: %v", err)
+	}
+	for _, client := range []net.Conn{inBacklog, inHandshake} {
+		_, _ = client.Write([]byte("x")) // the read shows a failure
+		if echo, err := io.ReadAll(client); string(echo) != "x" {
+			t.Errorf("an earlier client got %q (error: %v)", echo, err)
+		}
 	}
 }
 
 func TestQuiesceWaitsForAClientThatIsNotYetAccepted(t *testing.T) {
-	l, _ := withBacklog(t)
+	l := listen(t)
+	dial(t, l)
 	ctx, cancel := context.WithTimeout(t.Context(), 3*handshakeTime)
 	defer cancel()
-	if Quiesce(ctx, l); ctx.Err() == nil {
-		t.Error("it returned early, with a client in the backlog")
+	if err := Quiesce(ctx, l); err != nil || ctx.Err() == nil {
+		t.Errorf("it returned early, with a client in the backlog: %v", err)
 	}
 }

@@ -4,6 +4,7 @@ package socket
 
 import "net"
 
-func dropSYNs(net.Listener) bool { return false }
+// refuseNew has no means here, and nobody could act on being told so.
+func refuseNew(net.Listener) error { return nil }
 
 func hasBacklog(net.Listener) bool { return false }

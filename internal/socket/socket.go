@@ -31,7 +31,7 @@ func Listen(addr string) (net.Listener, error) {
 	name, held := strings.CutPrefix(addr, heldPrefix)
 	if !held {
 		var config net.ListenConfig
-		config.SetMultipathTCP(false) // such a socket takes no filter, which Quiesce needs
+		config.SetMultipathTCP(false) // Quiesce and QueuesOf are made for plain TCP
 		return config.Listen(context.Background(), "tcp", addr)
 	}
 	var names []string
