@@ -237,7 +237,7 @@ func TestTheFeedSaysGoodbyeAndTheStopIsClean(t *testing.T) {
 	if rest, err := io.ReadAll(feed); err != nil || !bytes.Contains(rest, []byte("event: goodbye")) {
 		t.Errorf("the feed ended with %q, %v", rest, err)
 	}
-	if report, _ := a.seq.Report(); report.Err != nil || report.Requests.Finished == 0 || report.Requests.Abandoned+report.Messages.Abandoned != 0 {
+	if report, _ := a.seq.Report(); report.Err != nil || report.Tallies["requests"].Finished == 0 || report.Tallies["requests"].Abandoned+report.Tallies["messages"].Abandoned != 0 {
 		t.Errorf("report: %+v", report)
 	}
 }

@@ -67,11 +67,12 @@ func TestAnAppWithOnlySlogGetsTheRecordsInItsFormatAndAtItsLevel(t *testing.T) {
 	if err := app.Start(t.Context()); err != nil {
 		t.Fatal(err)
 	}
+	seq.Counter("jobs")
 	seq.Stop(errors.New("postgres://app:hunter2@db is gone"))
 	wantError(t, app.Stop(t.Context()), "is gone")
 	for _, want := range []string{
 		`level=WARN msg="a\nb" logger=mine trace_id=00000000000000000000000000000001 span_id=0000000000000002 request=r-1`,
-		`level=ERROR msg="stopped with failures" logger=fxdrain cause="postgres://***@db is gone"`, "requests.finished=0",
+		`level=ERROR msg="stopped with failures" logger=fxdrain cause="postgres://***@db is gone"`, "tallies.jobs.finished=0",
 	} {
 		if !strings.Contains(out.String(), want) || strings.Count(out.String(), "\n") != 2 {
 			t.Errorf("the log lacks %s, or has too much:\n%s", want, &out)

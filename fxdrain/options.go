@@ -30,8 +30,7 @@ const (
 )
 
 func newOptions(seq *Sequence) (Options, error) {
-	seq.defaultsUsed = true
-	o, err := settings.FromEnv(Options{Timeout: defaultTimeout, Delay: defaultDelay})
+	o, err := seq.source.Read(Options{Timeout: defaultTimeout, Delay: defaultDelay})
 	if seq.UnderTest() {
 		o.Delay = 0
 	}
@@ -45,14 +44,15 @@ func (o Options) withDefaults() Options {
 }
 
 func (o Options) validate() error {
+	if err := settings.CheckUnits("fxdrain: Options", o); err != nil {
+		return err
+	}
 	all := fmt.Sprintf("Timeout (DRAIN_TIMEOUT) is %v, Delay (DRAIN_DELAY) is %v and Reserve (DRAIN_RESERVE) is %v", o.Timeout, o.Delay, o.Reserve)
 	switch {
 	case min(o.Timeout, o.Delay, o.Reserve) < 0:
 		return fmt.Errorf("fxdrain: %s: none may be negative, since a stop always has a deadline", all)
 	case o.Delay >= o.Timeout-o.Reserve:
 		return fmt.Errorf("fxdrain: %s: that leaves no time to drain; make Timeout longer than Delay plus Reserve", all)
-	case o.Timeout < time.Millisecond:
-		return fmt.Errorf("fxdrain: %s: is a unit missing, as in 30*time.Second?", all)
 	}
 	_, err := parseSignals(o.Signals)
 	return err

@@ -96,7 +96,7 @@ func TestSettingsThatWouldSilentlyMisleadAreWarnedOf(t *testing.T) {
 		option fx.Option
 		want   string
 	}{
-		"replaced whole":    {"DRAIN_DELAY=", fx.Replace(fxdrain.Options{Timeout: time.Minute}), "the delay is off"},
+		"replaced whole":    {"DRAIN_DELAY=", fx.Replace(fxdrain.Options{Timeout: time.Minute}), "Delay is off"},
 		"replaced, in full": {"DRAIN_DELAY=", fx.Replace(fxdrain.Options{Delay: time.Second}), ""},
 		"turned off":        {"DRAIN_DELAY=", fx.Decorate(func(o fxdrain.Options) fxdrain.Options { o.Delay = 0; return o }), ""},
 		"quoted":            {`DRAIN_SIGNALS="HUP"`, fx.Decorate(func(o fxdrain.Options) fxdrain.Options { o.Signals = ""; return o }), "variable:DRAIN_SIGNALS"},

@@ -26,9 +26,8 @@ type Report struct {
 	// Hooks lists the OnStop hooks in the order that they ended, after an OnStart
 	// hook that was abandoned, if there is one.
 	Hooks []HookReport
-	// Requests and Messages count what fxhttp and fxqueue handled during the stop.
-	Requests, Messages Tally
-	// Tallies has the count of each [Sequence.Counter] by its name, those two included.
+	// Tallies has the count of each [Sequence.Counter] by its name: "requests" from
+	// fxhttp, "calls" from fxgrpc, "messages" from fxqueue, and those of your own modules.
 	Tallies map[string]Tally
 }
 
@@ -66,16 +65,10 @@ func (r Report) log(log *zap.Logger, crashStacks zap.Field) {
 	}
 	var tallies []zap.Field
 	for _, name := range slices.Sorted(maps.Keys(r.Tallies)) {
-		if name != "requests" && name != "messages" {
-			tallies = append(tallies, r.Tallies[name].field(name))
-		}
-	}
-	others := zap.Skip()
-	if tallies != nil {
-		others = zap.Dict("tallies", tallies...)
+		tallies = append(tallies, r.Tallies[name].field(name))
 	}
 	log.Log(level, msg, zap.String("cause", r.Cause), zap.Duration("elapsed", r.Elapsed), zap.Error(redact.Error(r.Err)), crashStacks,
-		r.Requests.field("requests"), r.Messages.field("messages"), others, zap.Objects("hooks", hooks))
+		zap.Dict("tallies", tallies...), zap.Objects("hooks", hooks))
 }
 
 func (h HookReport) encode(enc zapcore.ObjectEncoder) error {

@@ -20,11 +20,11 @@ func TestModulesShareCountersByName(t *testing.T) {
 	a.seq.Counter("records").AddFinished(100) // before the stop
 	stopCleanly(t, a)
 	report, _ := a.seq.Report()
-	if got := fmt.Sprint(report.Tallies, report.Requests); got != "map[records:{5 0} requests:{7 0}] {7 0}" {
+	if got := fmt.Sprint(report.Tallies); got != "map[records:{5 0} requests:{7 0}]" {
 		t.Errorf("report: %s", got)
 	}
 	logged := a.logs.FilterMessage("stopped").All()[0].ContextMap()
-	if got := fmt.Sprint(logged["tallies"], logged["requests"]); got != "map[records:map[abandoned:0 finished:5]] map[abandoned:0 finished:7]" {
+	if got := fmt.Sprint(logged["tallies"]); got != "map[records:map[abandoned:0 finished:5] requests:map[abandoned:0 finished:7]]" {
 		t.Errorf("log: %s", got)
 	}
 }

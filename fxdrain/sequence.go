@@ -10,6 +10,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxdrain/internal/testmode"
 	"github.com/fxgrace/fxgrace/internal/event"
 	"github.com/fxgrace/fxgrace/internal/redact"
+	"github.com/fxgrace/fxgrace/internal/settings"
 	"github.com/fxgrace/fxgrace/internal/usercode"
 )
 
@@ -22,11 +23,10 @@ var ErrDeadline = errors.New("fxdrain: the stop's deadline has passed")
 type Sequence struct {
 	// These are set while the app is built, and only read after that.
 	opts       Options
+	source     *settings.Source[Options]
 	log        *zap.Logger
 	shutdowner fx.Shutdowner
 	test       bool
-	// defaultsUsed says that opts came from newOptions, and not from an fx.Replace.
-	defaultsUsed bool
 
 	// Each of these guards its own state.
 	progress  *progress
@@ -40,7 +40,7 @@ type Sequence struct {
 }
 
 func newSequence(test testmode.On) *Sequence {
-	s := &Sequence{test: bool(test), budget: newBudget(), outcome: &outcome{}}
+	s := &Sequence{source: settings.NewSource[Options](), test: bool(test), budget: newBudget(), outcome: &outcome{}}
 	s.progress = newProgress(s.budget)
 	s.exit = &lastResort{budget: s.budget}
 	s.signals = newSignalHandler(s.progress, s.budget, s.exit)

@@ -9,7 +9,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/internal/event"
-	"github.com/fxgrace/fxgrace/internal/settings"
 	"github.com/fxgrace/fxgrace/internal/usercode"
 )
 
@@ -42,11 +41,7 @@ func beginStart(outer context.Context, s *Sequence) (*starter, error) {
 
 	o := s.opts
 	s.log.Info("starting", zap.Duration("timeout", o.Timeout), zap.Duration("delay", o.Delay), zap.Duration("reserve", o.Reserve), zap.String("signals", o.Signals))
-	settings.Warn(s.log, o)
-	if o.Delay == 0 && !s.defaultsUsed {
-		s.log.Warn("the delay is off, so a stop fails the requests that are still routed here: fxdrain.Options was replaced whole, without its defaults and variables; " +
-			"set Delay, or change single fields with fx.Decorate(func(o fxdrain.Options) fxdrain.Options)")
-	}
+	s.source.Warn(s.log, o)
 	return st, nil
 }
 

@@ -162,8 +162,7 @@ func (st *stopper) record(kind string, stopped *hook, c *call, h HookReport) {
 // conclude gives the report to those who asked for it, logs it and flushes the log.
 func (st *stopper) conclude(elapsed time.Duration) {
 	s := st.seq
-	tallies := s.counters.tallies()
-	s.outcome.seal(Report{Cause: st.cause.name, Elapsed: elapsed, Requests: tallies["requests"], Messages: tallies["messages"], Tallies: tallies})
+	s.outcome.seal(Report{Cause: st.cause.name, Elapsed: elapsed, Tallies: s.counters.tallies()})
 
 	// Side by side, so that however many there are, the log keeps its share of the time.
 	var observers sync.WaitGroup

@@ -11,6 +11,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/internal/event"
 	"github.com/fxgrace/fxgrace/internal/redact"
+	"github.com/fxgrace/fxgrace/internal/settings"
 )
 
 // Every calls run when the app has started, and then every d. Runs never overlap:
@@ -25,8 +26,8 @@ import (
 // with fxdrain.ErrDeadline, and the stop fails.
 func (s *Supervisor) Every(name string, d time.Duration, run func(context.Context) error) {
 	origin := debug.Stack()
-	if d < time.Millisecond {
-		s.failTask(name, fmt.Errorf("the period given to Every is %v: use 1ms or more, as in 30*time.Second", d), origin)
+	if err := checkPeriod(d); err != nil {
+		s.failTask(name, err, origin)
 		return
 	}
 	repeat := func(ctx context.Context) error {
@@ -37,6 +38,13 @@ func (s *Supervisor) Every(name string, d time.Duration, run func(context.Contex
 	}
 	// Once the group is closed the app is draining, and no run would begin anyway.
 	_ = s.periodic.add(name, repeat, func(crash error) { s.failTask(name, crash, origin) })
+}
+
+func checkPeriod(d time.Duration) error {
+	if d <= 0 {
+		return fmt.Errorf("the period given to Every is %v: use a positive duration", d)
+	}
+	return settings.CheckUnit("the period given to Every", d)
 }
 
 func (s *Supervisor) repeat(ctx context.Context, name string, d time.Duration, run func(context.Context) error) {

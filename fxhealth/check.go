@@ -5,6 +5,8 @@ import (
 	"context"
 	"fmt"
 	"time"
+
+	"github.com/fxgrace/fxgrace/internal/settings"
 )
 
 // Check is a dependency that readiness watches. Provide it with [AsCheck].
@@ -32,11 +34,14 @@ func (c Check) withDefaults(o Options) Check {
 }
 
 func (c Check) validateTiming() error {
-	switch {
-	case c.Interval < time.Millisecond:
-		return fmt.Errorf("the Interval (HEALTH_INTERVAL) is %v: use 1ms or more", c.Interval)
-	case c.Timeout < time.Millisecond:
-		return fmt.Errorf("the Timeout (HEALTH_TIMEOUT) is %v: use 1ms or more", c.Timeout)
+	const interval, timeout = "the Interval (HEALTH_INTERVAL)", "the Timeout (HEALTH_TIMEOUT)"
+	switch err := cmp.Or(settings.CheckUnit(interval, c.Interval), settings.CheckUnit(timeout, c.Timeout)); {
+	case err != nil:
+		return err
+	case c.Interval < 0:
+		return fmt.Errorf("%s is %v: use a positive duration", interval, c.Interval)
+	case c.Timeout < 0:
+		return fmt.Errorf("%s is %v: use a positive duration", timeout, c.Timeout)
 	case c.FailureThreshold < 1:
 		return fmt.Errorf("the FailureThreshold (HEALTH_FAILURE_THRESHOLD) is %d: use 1 or more", c.FailureThreshold)
 	case c.SuccessThreshold < 1:

@@ -55,8 +55,8 @@ func TestARunningRequestFinishes(t *testing.T) {
 			t.Error("the response did not retire its connection")
 		}
 		s.wantClean(stopped)
-		if report, _ := s.seq.Report(); report.Requests != (fxdrain.Tally{Finished: 1}) {
-			t.Errorf("the report counts %+v", report.Requests)
+		if report, _ := s.seq.Report(); report.Tallies["requests"] != (fxdrain.Tally{Finished: 1}) {
+			t.Errorf("the report counts %+v", report.Tallies["requests"])
 		}
 	})
 }
@@ -204,8 +204,8 @@ func TestTheWorkDeadline(t *testing.T) {
 		if got := testkit.Receive(t, hung); got.err == nil {
 			t.Errorf("the hung request got %+v", got)
 		}
-		if report, _ := s.seq.Report(); report.Requests != (fxdrain.Tally{Abandoned: 4}) {
-			t.Errorf("the report counts %+v", report.Requests)
+		if report, _ := s.seq.Report(); report.Tallies["requests"] != (fxdrain.Tally{Abandoned: 4}) {
+			t.Errorf("the report counts %+v", report.Tallies["requests"])
 		}
 	}))
 }

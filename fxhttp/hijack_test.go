@@ -154,8 +154,8 @@ func TestAStopWaitsForASilentHalfClosedTunnel(t *testing.T) {
 			t.Errorf("the stop did not wait: %+v", report)
 		}
 		hurry()
-		if report, _ := s.seq.Report(); report.Requests.Abandoned == 0 {
-			t.Errorf("tunnels were cut, and the report counts %+v", report.Requests)
+		if report, _ := s.seq.Report(); report.Tallies["requests"].Abandoned == 0 {
+			t.Errorf("tunnels were cut, and the report counts %+v", report.Tallies["requests"])
 		}
 		runtime.KeepAlive(tunnels)
 	})

@@ -216,8 +216,8 @@ func TestAStopHandsBackWhatCannotStartSoon(t *testing.T) {
 			done = true
 		}
 	}
-	if distinct, _ := l.count(); distinct > fastMessages+10 || a.report().Messages.Abandoned > 0 {
-		t.Errorf("the stop waited for %d slow messages, and reports %+v", distinct-fastMessages, a.report().Messages)
+	if distinct, _ := l.count(); distinct > fastMessages+10 || a.report().Tallies["messages"].Abandoned > 0 {
+		t.Errorf("the stop waited for %d slow messages, and reports %+v", distinct-fastMessages, a.report().Tallies["messages"])
 	}
 	start(t, s.URL(), consume(billing(l.handle)))
 	l.wantOnce(t, b)

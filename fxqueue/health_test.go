@@ -166,7 +166,7 @@ func TestAnAbandonedHandlerIsNamedAndCountedOnce(t *testing.T) {
 			kind.send(b, a, 1)
 			testkit.Receive(t, g.entered)
 			wantError(t, a.Stop(context.Background()), "did not finish in time")
-			if got := a.report().Messages; got != (fxdrain.Tally{Abandoned: 1}) {
+			if got := a.report().Tallies["messages"]; got != (fxdrain.Tally{Abandoned: 1}) {
 				t.Errorf("one message is reported as %+v", got)
 			}
 			wantStack(t, a.awaitLog("abandoned handlers"))

@@ -156,8 +156,8 @@ func TestAPausedConsumerHoldsNothing(t *testing.T) {
 	a.awaitState(fxqueue.StatePaused)
 	start(t, s.URL(), consume(billing(l.handle)))
 	l.wantOnce(t, b)
-	if report := a.stop(); report.Messages != (fxdrain.Tally{}) {
-		t.Errorf("its stop reports %+v", report.Messages)
+	if report := a.stop(); report.Tallies["messages"] != (fxdrain.Tally{}) {
+		t.Errorf("its stop reports %+v", report.Tallies["messages"])
 	}
 	if err := a.client.Pause("ORDERS", "biling"); !errors.Is(err, fxqueue.ErrUnknownConsumer) {
 		t.Errorf("a mistyped name gave %v", err)

@@ -78,8 +78,8 @@ func TestAStopWaitsForTheLetterInHandAndBeginsNoOther(t *testing.T) {
 			c.call("POST /dead-letters/"+last+"/replay", 503)
 			g.open()
 			wantError(t, testkit.Receive(t, replay), "the app is stopping")
-			if err := testkit.Receive(t, stopped); err != nil || leftAtClose != 2 || a.report().Messages.Finished != 1 {
-				t.Errorf("%d letters were left as the database closed, and the report has %+v: %v", leftAtClose, a.report().Messages, err)
+			if err := testkit.Receive(t, stopped); err != nil || leftAtClose != 2 || a.report().Tallies["messages"].Finished != 1 {
+				t.Errorf("%d letters were left as the database closed, and the report has %+v: %v", leftAtClose, a.report().Tallies["messages"], err)
 			}
 		})
 	}

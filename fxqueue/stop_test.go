@@ -28,7 +28,7 @@ func TestReplacingAWorkerStrandsAndRepeatsNothing(t *testing.T) {
 		b.send(handled + 2000 - b.sent) // however long starts and stops take, a backlog is left
 		l.awaitMore(t, 40)
 		// Four running and twenty buffered, and as many again from a pull that crossed the stop.
-		if tally := a.stop().Messages; tally.Finished > 48 || tally.Abandoned > 0 {
+		if tally := a.stop().Tallies["messages"]; tally.Finished > 48 || tally.Abandoned > 0 {
 			t.Errorf("the stop waited for %d messages and abandoned %d", tally.Finished, tally.Abandoned)
 		}
 	}
@@ -64,7 +64,7 @@ func TestAStopFinishesWhatIsInHandAndTakesNoMore(t *testing.T) {
 	if err := testkit.Receive(t, stopped); err != nil {
 		t.Fatal(err)
 	}
-	if info, tally := b.info(), a.report().Messages; info.NumPending != 7 || info.NumAckPending != 0 || tally != (fxdrain.Tally{Finished: 3}) {
+	if info, tally := b.info(), a.report().Tallies["messages"]; info.NumPending != 7 || info.NumAckPending != 0 || tally != (fxdrain.Tally{Finished: 3}) {
 		t.Errorf("%d left, %d unacked, report %+v", info.NumPending, info.NumAckPending, tally)
 	}
 }
@@ -92,7 +92,7 @@ func TestTheDeadlineHandsBackInOrderAndBuriesNothing(t *testing.T) {
 	if err := testkit.Receive(t, cause); !errors.Is(err, fxdrain.ErrDeadline) {
 		t.Errorf("the handler was cancelled by %v", err)
 	}
-	if got, want := a.report().Messages.Abandoned, int(b.info().Delivered.Stream)-14; got != want {
+	if got, want := a.report().Tallies["messages"].Abandoned, int(b.info().Delivered.Stream)-14; got != want {
 		t.Errorf("the report has %d abandoned, want %d", got, want)
 	}
 

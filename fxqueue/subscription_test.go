@@ -87,8 +87,8 @@ func TestAStopAnswersTheRequestsInHand(t *testing.T) {
 	b.shout(a, 20)
 	stopped := a.stopping()
 	g.open()
-	if err := errors.Join(testkit.Receive(t, stopped), testkit.Receive(t, answered)); err != nil || a.report().Messages != (fxdrain.Tally{Finished: 21}) {
-		t.Errorf("report %+v: %v", a.report().Messages, err)
+	if err := errors.Join(testkit.Receive(t, stopped), testkit.Receive(t, answered)); err != nil || a.report().Tallies["messages"] != (fxdrain.Tally{Finished: 21}) {
+		t.Errorf("report %+v: %v", a.report().Tallies["messages"], err)
 	}
 }
 
@@ -112,8 +112,8 @@ func TestDroppedMessagesAreCountedAndLogged(t *testing.T) {
 		}
 		return logged == 95
 	})
-	if a.report().Messages.Abandoned != 6 {
-		t.Errorf("the report has %+v", a.report().Messages)
+	if a.report().Tallies["messages"].Abandoned != 6 {
+		t.Errorf("the report has %+v", a.report().Tallies["messages"])
 	}
 }
 

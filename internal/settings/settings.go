@@ -1,4 +1,6 @@
-// Package settings reads a module's options from the environment.
+// Package settings reads a module's options from the environment, and has the checks
+// that the options of every module share. What a value means, and which values go
+// together, is for the module to say.
 package settings
 
 import (
@@ -43,7 +45,7 @@ func FromEnv[T any](defaults T) (T, error) {
 	}
 	for field, was := range reflect.ValueOf(defaults).Fields() {
 		zeroed := !was.IsZero() && reflect.ValueOf(parsed).FieldByIndex(field.Index).IsZero()
-		if zeroed && was.CanInt() && field.Tag.Get("zero") != "ok" {
+		if zeroed && was.CanInt() && !isWait(field) {
 			name := field.Tag.Get("env")
 			errs = append(errs, fmt.Errorf("%s=%s is ambiguous: unset it for the default, use %s, or use a negative value where a limit can be lifted",
 				name, vars[name], sample(name, was)))
