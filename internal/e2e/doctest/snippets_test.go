@@ -35,7 +35,7 @@ func pages(t *testing.T) map[string]string {
 	t.Helper()
 	paths, _ := filepath.Glob(root + "/docs/*.md")
 	texts := map[string]string{}
-	for _, p := range append(paths, root+"/README.md", root+"/example/README.md") {
+	for _, p := range append(paths, root+"/README.md", root+"/CHANGELOG.md", root+"/example/README.md") {
 		text, err := os.ReadFile(p)
 		if err != nil {
 			t.Fatal(err)
