@@ -24,20 +24,26 @@ func rawConn(c net.Conn) syscall.RawConn {
 // closed one, and for any other kind.
 func QueuesOf(c net.Conn) (q Queues) {
 	raw := rawConn(c)
-	if raw == nil {
+	if _, tcp := c.LocalAddr().(*net.TCPAddr); !tcp || raw == nil { // other sockets give the requests other meanings
 		return q
 	}
 	_ = raw.Control(func(fd uintptr) {
-		ask := func(request uint, bytes *int32) bool {
-			n, err := unix.IoctlGetUint32(int(fd), request)
-			*bytes = int32(n)
-			return err == nil
-		}
-		// Only TCP answers the first.
-		if !ask(unix.SIOCOUTQNSD, &q.Unsent) || !ask(unix.SIOCOUTQ, &q.Unacked) || !ask(unix.SIOCINQ, &q.Unread) {
-			q = Queues{}
-		}
+		q = askQueues(func(request uint) (uint32, error) { return unix.IoctlGetUint32(int(fd), request) })
 	})
+	return q
+}
+
+// askQueues uses the answers that it gets, since a sandbox such as gVisor knows only some requests.
+func askQueues(ioctl func(request uint) (uint32, error)) Queues {
+	ask := func(request uint, otherwise int32) int32 {
+		if n, err := ioctl(request); err == nil {
+			return int32(n)
+		}
+		return otherwise
+	}
+	q := Queues{Unread: ask(unix.SIOCINQ, 0), Unacked: ask(unix.SIOCOUTQ, 0)}
+	// Bytes that left and stay unacknowledged mean that the client is gone, so do not claim any.
+	q.Unsent = min(ask(unix.SIOCOUTQNSD, q.Unacked), q.Unacked)
 	return q
 }
 
