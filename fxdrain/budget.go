@@ -25,21 +25,40 @@ func (p plan) last() time.Time { return p.end().Add(-p.reserve / 20) }
 
 func (p plan) unwind() time.Duration { return min(p.reserve/10, time.Second) }
 
-// allowance says when the context of a hook that began at the given time ends,
-// and when the hook is abandoned. Since none gets more than half of what is left
-// of the reserve, every later hook has its turn.
-func (p plan) allowance(phase Phase, began time.Time) (cancel, abandon time.Time) {
-	switch phase {
-	case Consumers, Servers:
-		from := later(began, p.work)
-		return p.work, from.Add(min(2*p.unwind(), p.last().Sub(from)/2))
-	case Readiness:
-		// The delay and the drain are still to come.
-		abandon = later(halfway(began, p.work.Add(-p.delay)), began.Add(min(p.unwind(), p.last().Sub(began)/2)))
-	default:
-		abandon = later(p.work, halfway(began, p.last()))
+// An allowance says when the context of a hook that began at the given time ends, and
+// when the hook is abandoned. None gives a hook more than half of what is left of
+// the reserve, so every later hook has its turn.
+type allowance func(p plan, began time.Time) (cancel, abandon time.Time)
+
+// forReadiness leaves time for the delay and the drain, which are still to come.
+func forReadiness(p plan, began time.Time) (cancel, abandon time.Time) {
+	return p.cancelBefore(began, later(halfway(began, p.work.Add(-p.delay)), began.Add(min(p.unwind(), p.last().Sub(began)/2))))
+}
+
+// forDraining lasts until the work deadline, and then while cancelled handlers return.
+func forDraining(p plan, began time.Time) (cancel, abandon time.Time) {
+	from := later(began, p.work)
+	return p.work, from.Add(min(2*p.unwind(), p.last().Sub(from)/2))
+}
+
+// forClosing includes whatever time the drain has left before the work deadline.
+func forClosing(p plan, began time.Time) (cancel, abandon time.Time) {
+	return p.cancelBefore(began, later(p.work, halfway(began, p.last())))
+}
+
+// telemetryTime is short because an exporter whose collector is down uses all that it gets.
+const telemetryTime = 5 * time.Second
+
+// forTelemetry gives each hook half of what is left of telemetryTime, counted from first.
+func forTelemetry(first time.Time) allowance {
+	return func(p plan, began time.Time) (cancel, abandon time.Time) {
+		return p.cancelBefore(began, halfway(began, earlier(first.Add(telemetryTime), p.last())))
 	}
-	// A hook that honours its context gets to say what it was waiting for.
+}
+
+// cancelBefore ends a hook's context a moment before it is abandoned, so that a hook
+// that honours its context gets to say what it was waiting for.
+func (p plan) cancelBefore(began, abandon time.Time) (time.Time, time.Time) {
 	return abandon.Add(-min(p.unwind(), abandon.Sub(began)/4)), abandon
 }
 
@@ -47,6 +66,13 @@ func halfway(from, to time.Time) time.Time { return from.Add(to.Sub(from) / 2) }
 
 func later(a, b time.Time) time.Time {
 	if a.After(b) {
+		return a
+	}
+	return b
+}
+
+func earlier(a, b time.Time) time.Time {
+	if a.Before(b) {
 		return a
 	}
 	return b

@@ -27,7 +27,7 @@
 // # Outcome
 //
 // The stop is logged as one [Report], and the log is flushed. app.Stop returns an
-// error, and app.Run exits 1, if anything failed or was abandoned. A process that
+// error, and app.Run exits 1, if anything but [Telemetry] failed or was abandoned. A process that
 // is still there at the timeout exits 1 if it was signalled, or if nothing
 // has called app.Stop. A test binary is never made to exit; see also package
 // draintest. Under systemd, NOTIFY_SOCKET hears of the start and the stop.

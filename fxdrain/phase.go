@@ -18,7 +18,8 @@ const (
 	Workers
 	// Resources holds every hook that names no phase, such as a pool's.
 	Resources
-	// Telemetry is for what watches all the others: admin ports and exporters.
+	// Telemetry is for what watches all the others: admin ports and exporters. Its
+	// OnStop hooks share a few seconds, and one that fails is logged and leaves the stop clean.
 	Telemetry
 )
 

@@ -19,7 +19,7 @@ type Report struct {
 	// Cause is a signal's name such as "SIGTERM", "app.Stop or fx.Shutdowner",
 	// "Sequence.Stop", or the text of the error that began the stop.
 	Cause string
-	// Err joins every failure. It is nil if the stop was clean.
+	// Err joins every failure but those of Telemetry hooks. It is nil if the stop was clean.
 	Err error
 	// Elapsed runs from the beginning of the stop to the end of its last hook.
 	Elapsed time.Duration

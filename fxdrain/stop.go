@@ -10,6 +10,7 @@ import (
 	"go.uber.org/fx"
 	"go.uber.org/zap"
 
+	"github.com/fxgrace/fxgrace/internal/redact"
 	"github.com/fxgrace/fxgrace/internal/usercode"
 )
 
@@ -18,8 +19,9 @@ import (
 type stopper struct {
 	seq   *Sequence
 	cause cause
-	// blocked has the log fields of each abandoned hook, with its stack.
-	blocked list[[]zap.Field]
+	// troubles writes the record of each hook that needs one of its own. They wait for the
+	// report, so that a logger that blocks holds up no hook.
+	troubles list[func()]
 }
 
 // carryOutStop waits for a stop to begin, and returns when it is over.
@@ -41,9 +43,10 @@ func carryOutStop(startCtx context.Context, s *Sequence, cancelStart func()) {
 	})
 
 	phases := st.startedHooks()
-	st.stopEach(phases[Readiness])
+	st.stopEach(phases[Readiness], forReadiness)
 	st.drain(slices.Concat(phases[Consumers], phases[Servers]))
-	st.stopEach(slices.Concat(phases[Workers], phases[Resources], phases[Telemetry]))
+	st.stopEach(slices.Concat(phases[Workers], phases[Resources]), forClosing)
+	st.stopEach(phases[Telemetry], forTelemetry(time.Now()))
 	st.conclude(time.Since(began))
 }
 
@@ -104,26 +107,26 @@ func (st *stopper) drain(hooks []*hook) {
 			if module.phase == Servers {
 				st.seq.budget.wait(nil, func(p plan) time.Time { return unready.Add(p.delay) })
 			}
-			st.stopEach(hooks)
+			st.stopEach(hooks, forDraining)
 		})
 	}
 	wg.Wait()
 }
 
-func (st *stopper) stopEach(hooks []*hook) {
+func (st *stopper) stopEach(hooks []*hook, allowed allowance) {
 	for _, h := range hooks {
 		began, c := time.Now(), newCall()
-		abandoned, err := st.bounded(h.owner.phase, c, h.onStop)
+		abandoned, err := st.bounded(allowed, c, h.onStop)
 		st.record("OnStop", h, c, HookReport{Name: h.stopName, AppendedBy: h.caller, Phase: h.owner.phase, Elapsed: time.Since(began), Err: err, Abandoned: abandoned})
 		close(h.stopped)
 	}
 }
 
 // bounded runs one step of the stop, as c, for as long as the plan allows.
-func (st *stopper) bounded(phase Phase, c *call, step func(context.Context) error) (abandoned bool, err error) {
+func (st *stopper) bounded(allowed allowance, c *call, step func(context.Context) error) (abandoned bool, err error) {
 	began, budget := time.Now(), st.seq.budget
-	cancelAt := func(p plan) time.Time { at, _ := p.allowance(phase, began); return at }
-	abandonAt := func(p plan) time.Time { _, at := p.allowance(phase, began); return at }
+	cancelAt := func(p plan) time.Time { at, _ := allowed(p, began); return at }
+	abandonAt := func(p plan) time.Time { _, at := allowed(p, began); return at }
 
 	base := context.Background()
 	if st.cause.ctx != nil {
@@ -151,11 +154,21 @@ func (st *stopper) bounded(phase Phase, c *call, step func(context.Context) erro
 // record adds a hook to the outcome. stopped is nil if it is the OnStart that failed.
 func (st *stopper) record(kind string, stopped *hook, c *call, h HookReport) {
 	st.seq.outcome.addHook(h)
-	if h.Err != nil {
-		st.seq.outcome.fail(stopped, fmt.Errorf("%s hook %s (appended by %s): %w", kind, h.Name, h.AppendedBy, h.Err))
+	if h.Err == nil {
+		return
 	}
+	log, fields := st.seq.log, []zap.Field{zap.String("hook", h.Name), zap.String("appendedBy", h.AppendedBy)}
 	if h.Abandoned {
-		st.blocked.add([]zap.Field{zap.String("hook", h.Name), zap.String("appendedBy", h.AppendedBy), c.stacks()})
+		fields = append(fields, c.stacks())
+	}
+	if stopped != nil && h.Phase == Telemetry { // spans and metrics are not the service's work
+		fields = append(fields, zap.Error(redact.Error(h.Err)), usercode.Stack(h.Err))
+		st.troubles.add(func() { log.Warn("a Telemetry hook did not finish, so spans or metrics may be missing", fields...) })
+		return
+	}
+	st.seq.outcome.fail(stopped, fmt.Errorf("%s hook %s (appended by %s): %w", kind, h.Name, h.AppendedBy, h.Err))
+	if h.Abandoned {
+		st.troubles.add(func() { log.Error("a hook was abandoned", fields...) })
 	}
 }
 
@@ -168,16 +181,16 @@ func (st *stopper) conclude(elapsed time.Duration) {
 	var observers sync.WaitGroup
 	for _, observe := range s.onOutcome.all() {
 		observers.Go(func() {
-			if _, err := st.bounded(Telemetry, newCall(), func(context.Context) error { observe(s.outcome.report()); return nil }); err != nil {
+			if _, err := st.bounded(forClosing, newCall(), func(context.Context) error { observe(s.outcome.report()); return nil }); err != nil {
 				s.outcome.fail(nil, fmt.Errorf("a function given to Sequence.OnOutcome: %w", err))
 			}
 		})
 	}
 	observers.Wait()
 
-	_, err := st.bounded(Telemetry, newCall(), func(context.Context) error {
-		for _, fields := range st.blocked.all() {
-			s.log.Error("a hook was abandoned", fields...)
+	_, err := st.bounded(forClosing, newCall(), func(context.Context) error {
+		for _, write := range st.troubles.all() {
+			write()
 		}
 		s.outcome.report().log(s.log, s.outcome.crashStacks())
 		return flush(s.log)

@@ -59,12 +59,38 @@ func TestEveryHookHasItsTurnHoweverManyAreStuck(t *testing.T) {
 				hooks = append(hooks, j.stuck(t, "stuck"))
 			}
 			a := startApp(t, in(fxdrain.Telemetry, j.slow("last", 0)), in(phase, hooks...))
-			wantError(t, a.Stop(context.Background()), "abandoned")
+			if phase == fxdrain.Telemetry {
+				stopCleanly(t, a)
+			} else {
+				wantError(t, a.Stop(context.Background()), "abandoned")
+			}
 			if took := time.Since(j.zero); took >= 25*time.Second || len(j.events) != 13 {
 				t.Errorf("%v: took %v, ran %v", phase, took, j.events)
 			}
 		})
 	}
+}
+
+func TestTelemetryGetsAFewSecondsAndFailsNoStop(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		j := newJournal()
+		a := startApp(t, appends(j.slow("pool", time.Second)),
+			in(fxdrain.Telemetry, j.slow("admin", 0), fx.StopHook(func() { panic("boom") }), j.stuck(t, "metrics"), j.patient("traces")))
+		stopCleanly(t, a)
+		j.expect(t, "-pool -traces@3s -metrics@3s -admin@4.5s")
+		warnings := a.logs.FilterLevelExact(zap.WarnLevel).All()
+		if len(warnings) != 3 {
+			t.Fatalf("warnings: %v", warnings)
+		}
+		for i, want := range []string{fxdrain.ErrDeadline.Error(), "stuck.func", "panic: boom"} {
+			if got := fmt.Sprint(warnings[i].ContextMap()); !strings.Contains(got, want) {
+				t.Errorf("a warning lacks %q: %s", want, got)
+			}
+		}
+		if report, _ := a.seq.Report(); report.Err != nil || !report.Hooks[2].Abandoned {
+			t.Errorf("report: %+v", report)
+		}
+	})
 }
 
 func TestALaterHookMayUseTheTimeUpToTheWorkDeadline(t *testing.T) {

@@ -274,6 +274,9 @@ func TestProcess(t *testing.T) {
 				s.exits(code, "pool closed")
 			}
 		},
+		"a job that succeeds while the trace collector is down": func(t *testing.T) {
+			launch(t, "dead-collector", "DRAIN_TIMEOUT=1h").exits(0, "pool closed", "a Telemetry hook did not finish", "TracerProvider", `"msg":"stopped"`)
+		},
 		"DRAIN_SIGNALS makes each a normal stop, which a repeat does not hurry": func(t *testing.T) {
 			for name, sig := range map[string]os.Signal{"SIGINT": os.Interrupt, "SIGHUP": syscall.SIGHUP, "SIGQUIT": syscall.SIGQUIT} {
 				s := start(t, "server", "DRAIN_SIGNALS=INT, sighup,Quit", "DRAIN_DELAY=500ms")

@@ -13,6 +13,7 @@ import (
 	"syscall"
 	"time"
 
+	sdk "go.opentelemetry.io/otel/sdk/trace"
 	"go.uber.org/fx"
 	"go.uber.org/fx/fxevent"
 	"go.uber.org/zap"
@@ -113,6 +114,14 @@ var scenarios = map[string]fx.Option{
 			}
 		})
 	}),
+	"dead-collector": fx.Options(
+		fx.Invoke(func(s *fxfatal.Supervisor) { s.Once("migrate", func(context.Context) error { return nil }) }),
+		fx.Module("tracing", fxdrain.In(fxdrain.Telemetry), fx.Invoke(func(lc fx.Lifecycle) {
+			provider := sdk.NewTracerProvider(sdk.WithBatcher(deadCollector{}))
+			_, span := provider.Tracer("scenario").Start(context.Background(), "start")
+			span.End()
+			lc.Append(fx.StopHook(provider.Shutdown))
+		}))),
 	"slow-request": in(fxdrain.Servers, fx.StopHook(func(ctx context.Context) error {
 		select {
 		case <-poked:
@@ -158,6 +167,14 @@ func upon[T any](act func(T)) fx.Option {
 
 func in(phase fxdrain.Phase, h fx.Hook) fx.Option {
 	return fx.Module("scenario", fxdrain.In(phase), fx.Invoke(func(lc fx.Lifecycle) { lc.Append(h) }))
+}
+
+// deadCollector is an exporter that retries for as long as it may, as the OTLP ones do.
+type deadCollector struct{ sdk.SpanExporter }
+
+func (deadCollector) ExportSpans(ctx context.Context, _ []sdk.ReadOnlySpan) error {
+	<-ctx.Done()
+	return ctx.Err()
 }
 
 func closeLeakyPool() { mark("closing the leaky pool"); hang() }
