@@ -37,4 +37,24 @@
 // The other fxgrace modules use nothing but this package's exported names, so
 // yours can do all that they do. [In] gives it a phase, [Logging] the app's logger,
 // and [Sequence] the events and times of the stop and a [Counter] in its report.
+//
+// # How it works
+//
+// The module decorates fx.Lifecycle, so it sees every hook, and gives fx only
+// placeholders that wait for the real ones. The stop runs in a goroutine of its own,
+// because fx skips the remaining hooks when its context ends and stalls when its
+// logger does.
+//
+//	signal, app.Stop ─ signalHandler ─┐                        ┌─ budget: how long each hook has
+//	Sequence.Stop ────────────────────┴─ progress ── stopper ──┴─ outcome ── fxBridge ── fx
+//
+// progress, budget and outcome each have one lock, and run none of the app's code under
+// it; only progress holds its own while it takes another's, the budget's. The stop's
+// goroutine waits for those of the signal handler, of each draining module and of each
+// hook, or reports a hook as abandoned. Calls that may block for ever, to the logger or
+// to systemd, get a goroutine that is given up on after a moment. lastResort's timers
+// exit a process whose main will not.
+//
+// The package knows hooks and times, and nothing of requests or messages. It cannot
+// end a goroutine: an abandoned hook runs on until the process exits.
 package fxdrain

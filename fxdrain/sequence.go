@@ -20,6 +20,10 @@ var ErrDeadline = errors.New("fxdrain: the stop's deadline has passed")
 
 // Sequence is the app's one start and one stop. [Module] provides it. Its methods
 // are safe to call at any time, from any goroutine.
+//
+// Apps use it to learn that a stop has begun, to begin one, and to read its [Report].
+// It only passes those on: the hooks are run by goroutines that the start creates, so
+// a Sequence does nothing in an app that is never started, and cannot start twice.
 type Sequence struct {
 	// These are set while the app is built, and only read after that.
 	opts       Options

@@ -12,6 +12,14 @@
 // [Supervisor.FatalHook] if anything calls logger.Fatal. In a test, read the cause
 // from [Supervisor.Err].
 //
+// # How it works
+//
+// The supervisor has two groups of goroutines: the workers, which stop in fxdrain's
+// Workers phase, and periodic runs, which stop with the consumers. Each group has one
+// lock, over its set of tasks, and an OnStop hook that waits for them or logs their
+// stacks. A failure is logged and handed to fxdrain.Sequence.Stop, which does the
+// rest. Nothing is restarted.
+//
 // # What cannot be drained
 //
 // Go lets nobody recover a panic in another goroutine. One in a goroutine that

@@ -20,6 +20,9 @@ import (
 
 // Supervisor turns failures into a stop. [Module] provides it. Its methods are
 // safe to call at any time, from any goroutine.
+//
+// It keeps the first failure as the cause, and writes that to the termination log when
+// the stop is over. It knows only the goroutines and callbacks that it is given.
 type Supervisor struct {
 	seq         *fxdrain.Sequence
 	termination *terminationLog

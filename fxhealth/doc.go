@@ -24,4 +24,12 @@
 // # Holding back
 //
 // [Probes.Hold] keeps the app not ready for a reason of its own.
+//
+// # How it works
+//
+// A monitor goroutine runs each check, counts its passes and failures, and publishes
+// the result to [Probes], whose one lock guards all that a probe reads. Each run has a
+// goroutine too, so that one that hangs cannot stop its monitor from saying so. Results
+// age on a clock that leaves out the time for which the process was frozen. The module's
+// OnStop waits for the monitors, and gives up on a hung run after a moment.
 package fxhealth

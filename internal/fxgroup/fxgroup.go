@@ -1,4 +1,6 @@
-// Package fxgroup builds helpers such as fxhttp.AsRoute.
+// Package fxgroup builds helpers such as fxhttp.AsRoute, which put a constructor's result
+// into one of fx's value groups. fx ignores in silence a value that misses its group, so the
+// package also reads the app's graph to find those. What to do about one is for the module.
 package fxgroup
 
 import (

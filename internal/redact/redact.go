@@ -1,4 +1,6 @@
-// Package redact keeps credentials out of logs and errors.
+// Package redact keeps credentials out of logs and errors. It masks the forms that it
+// can recognise in any text, such as the password in a URL, and is a safety net: a secret
+// with no telling form passes through.
 package redact
 
 import (

@@ -1,4 +1,6 @@
-// Package stacks shows in a log record where goroutines are blocked.
+// Package stacks shows in a log record where goroutines are blocked, so that work
+// that a stop abandons can be traced to a line. It reads the runtime's dump of all
+// goroutines, which pauses the process, so it is for rare events and not for sampling.
 package stacks
 
 import (

@@ -1,4 +1,6 @@
 // Package usercode calls code that may panic or call runtime.Goexit, and makes either an error.
+// Every hook, handler and check of the app's goes through it, so that none can end the process
+// or leave its caller waiting. It sets no time limit; the caller decides when to give up.
 package usercode
 
 import (
