@@ -27,15 +27,23 @@ linters:
       rules:
         helpers:
           list-mode: strict
-          files: ["**/internal/event/*.go", "**/internal/frames/*.go", "**/internal/fxgroup/*.go", "**/internal/limiter/*.go", "**/internal/logging/*.go", "**/internal/redact/*.go", "**/internal/settings/*.go", "**/internal/socket/*.go", "**/internal/stacks/*.go", "**/internal/usercode/*.go", "!$test"]
+          files: ["**/internal/event/*.go", "**/internal/frames/*.go", "**/internal/fxgroup/*.go", "**/internal/limiter/*.go", "**/internal/redact/*.go", "**/internal/settings/*.go", "**/internal/socket/*.go", "**/internal/stacks/*.go", "**/internal/usercode/*.go", "!$test"]
           allow:
             - $gostd
             - go.uber.org/fx
             - go.uber.org/zap
             - github.com/caarlos0/env/v11
             - github.com/coreos/go-systemd/v22
-            - go.opentelemetry.io/otel/trace
             - golang.org/x/sys/unix
+        logging:
+          list-mode: strict
+          files: ["**/internal/logging/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/zap
+            - go.opentelemetry.io/otel/trace
+            - github.com/fxgrace/fxgrace/internal/redact
+            - github.com/fxgrace/fxgrace/internal/usercode
         fxdrain:
           list-mode: strict
           files: ["**/fxdrain/*.go", "!$test"]
