@@ -102,22 +102,117 @@ linters:
             - github.com/fxgrace/fxgrace/fxhealth$
         fxqueue:
           list-mode: strict
-          files: ["**/fxqueue/*.go", "**/fxqueue/internal/**/*.go", "!$test"]
+          files: ["**/fxqueue/*.go", "!$test"]
           allow:
             - $gostd
             - go.uber.org/fx
             - go.uber.org/zap
-            - go.opentelemetry.io/otel/attribute
-            - go.opentelemetry.io/otel/metric
-            - go.opentelemetry.io/otel/codes
-            - go.opentelemetry.io/otel/propagation
-            - go.opentelemetry.io/otel/trace
             - github.com/nats-io/nats.go
             - github.com/nats-io/nuid
-            - github.com/fxgrace/fxgrace/fxqueue/internal/
+            - go.opentelemetry.io/otel/attribute
+            - go.opentelemetry.io/otel/metric
+            - go.opentelemetry.io/otel/propagation
+            - go.opentelemetry.io/otel/trace
             - github.com/fxgrace/fxgrace/internal/
             - github.com/fxgrace/fxgrace/fxdrain$
             - github.com/fxgrace/fxgrace/fxhealth$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/
+        fxqueue-consume:
+          list-mode: strict
+          files: ["**/fxqueue/internal/consume/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/zap
+            - github.com/nats-io/nats.go
+            - github.com/fxgrace/fxgrace/internal/
+            - github.com/fxgrace/fxgrace/fxdrain$
+            - github.com/fxgrace/fxgrace/fxhealth$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/broker$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/handle$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/history$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/letters$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/pull$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/wait$
+        fxqueue-pull:
+          list-mode: strict
+          files: ["**/fxqueue/internal/pull/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/zap
+            - github.com/nats-io/nats.go
+            - github.com/fxgrace/fxgrace/internal/
+            - github.com/fxgrace/fxgrace/fxqueue/internal/broker$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/ledger$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/subject$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/wait$
+        fxqueue-history:
+          list-mode: strict
+          files: ["**/fxqueue/internal/history/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/zap
+            - github.com/nats-io/nats.go
+            - github.com/fxgrace/fxgrace/internal/
+            - github.com/fxgrace/fxgrace/fxqueue/internal/broker$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/subject$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/wait$
+        fxqueue-letters:
+          list-mode: strict
+          files: ["**/fxqueue/internal/letters/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/zap
+            - github.com/nats-io/nats.go
+            - github.com/nats-io/nuid
+            - github.com/fxgrace/fxgrace/internal/
+            - github.com/fxgrace/fxgrace/fxdrain$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/broker$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/handle$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/subject$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/wait$
+        fxqueue-handle:
+          list-mode: strict
+          files: ["**/fxqueue/internal/handle/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/zap
+            - github.com/nats-io/nats.go
+            - go.opentelemetry.io/otel/attribute
+            - go.opentelemetry.io/otel/metric
+            - go.opentelemetry.io/otel/propagation
+            - go.opentelemetry.io/otel/trace
+            - go.opentelemetry.io/otel/codes
+            - github.com/fxgrace/fxgrace/internal/
+            - github.com/fxgrace/fxgrace/fxdrain$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/wait$
+        fxqueue-broker:
+          list-mode: strict
+          files: ["**/fxqueue/internal/broker/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/zap
+            - github.com/nats-io/nats.go
+            - github.com/fxgrace/fxgrace/internal/
+            - github.com/fxgrace/fxgrace/fxdrain$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/subject$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/wait$
+        fxqueue-ledger:
+          list-mode: strict
+          files: ["**/fxqueue/internal/ledger/*.go", "!$test"]
+          allow:
+            - $gostd
+            - github.com/fxgrace/fxgrace/fxqueue/internal/wait$
+        fxqueue-subject:
+          list-mode: strict
+          files: ["**/fxqueue/internal/subject/*.go", "!$test"]
+          allow:
+            - $gostd
+            - github.com/nats-io/nats.go
+        fxqueue-wait:
+          list-mode: strict
+          files: ["**/fxqueue/internal/wait/*.go", "!$test"]
+          allow:
+            - $gostd
   exclusions:
     presets: [std-error-handling]
 

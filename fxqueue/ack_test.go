@@ -107,7 +107,7 @@ func TestAStopAwaitsNoAckForADurableThatStaysDeleted(t *testing.T) {
 	g := newGate(t)
 	c := billing(g.then(succeed))
 	c.MustExist = true
-	a := start(t, s.URL(), consume(c), deadline(testkit.Patience))
+	a := start(t, s.URL(), consume(c), deadline(testkit.Patience), timers(func(t *fxqueue.Timers) { t.Consume.Feed.Deleted = 500 * time.Millisecond }))
 	testkit.Receive(t, g.entered)
 	ok(b.DeleteConsumer(t.Context(), "ORDERS", "billing"))
 	g.open()

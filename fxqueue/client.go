@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -11,114 +12,120 @@ import (
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxhealth"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/broker"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/consume"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/handle"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/history"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/letters"
 	"github.com/fxgrace/fxgrace/internal/settings"
-	"github.com/fxgrace/fxgrace/internal/usercode"
 )
 
-// Client is the app's one connection to NATS. It is open from before the first
-// OnStart hook of whatever depends on it until after the last OnStop.
+// Client is the app's one connection to NATS, and the way to its consumers and
+// dead letters. [Module] provides it. It is open from before the first OnStart hook
+// of whatever depends on it until after the last OnStop, and reconnects for as
+// long as that. It is safe for concurrent use.
 type Client struct {
-	*connection
-	consumers *consumerSet
-	letters   *letterStore
-	replayer  *replayer
+	options Options
+	hosts   string // the brokers, without their secrets
+	streams []Stream
+	seq     *fxdrain.Sequence
+	tracing *handle.Tracing // nil without a tracer
+	log     *zap.Logger
 
-	slots chan struct{} // one for each pending PublishAsync
+	link     *broker.Link
+	opened   atomic.Bool // its start hook has run
+	letters  *letters.Store
+	replayer *letters.Replayer
+	group    *consume.Group
+
+	// These are added after newClient, since consumers may depend on the Client, and before the start.
+	durables    []*consume.Durable // sorted by stream and name
+	subscribers []*consume.Subscriber
 }
 
-func newClient(o Options, streams []Stream, seq *fxdrain.Sequence, tracing *tracing, log *zap.Logger) (*Client, error) {
+// timers are the fixed waits of the internal packages. Only this package's tests change them.
+type timers struct {
+	Broker  broker.Timers
+	History history.Timers
+	Consume consume.Timers
+}
+
+func defaultTimers() timers {
+	return timers{broker.DefaultTimers(), history.DefaultTimers(), consume.DefaultTimers()}
+}
+
+// newClient gives each internal package its share of the options. It reads the files that they name, and dials nothing.
+func newClient(o Options, streams []Stream, seq *fxdrain.Sequence, tracing *handle.Tracing, log *zap.Logger, t timers) (*Client, error) {
 	if err := errors.Join(o.validate(), validateStreams(streams)); err != nil {
 		return nil, err
 	}
-	c, err := newConnection(o, streams, seq, tracing, log)
+	dial, err := o.natsOptions()
 	if err != nil {
 		return nil, err
 	}
-	letters := newLetterStore(c)
-	return &Client{
-		connection: c, consumers: newConsumerSet(c, letters, seq), letters: letters, replayer: newReplayer(letters, seq, log),
-		slots: make(chan struct{}, o.MaxPendingPublishes),
-	}, nil
+	c := &Client{options: o, streams: streams, seq: seq, tracing: tracing, log: log}
+	if c.hosts, err = hosts(dial.Servers); err != nil {
+		return nil, err
+	}
+	var declared []broker.Stream
+	for _, s := range streams {
+		declared = append(declared, broker.Stream(s))
+	}
+	c.link = broker.New(broker.Config{
+		NATS: dial, Hosts: c.hosts, Domain: o.Domain, Streams: declared,
+		ConnectTimeout: o.ConnectTimeout, PublishTimeout: o.PublishTimeout, MaxPendingPublishes: o.MaxPendingPublishes,
+		TraceSend: tracing.StartSend, Stopping: seq.Draining(), Fail: seq.Stop, Log: log, Timers: t.Broker,
+	})
+	report := seq.Counter("messages")
+	c.letters = letters.NewStore(c.link, letters.Config{Stream: o.DeadLetterStream, Domain: o.Domain, Timeout: o.PublishTimeout, Log: log})
+	c.replayer = letters.NewReplayer(c.letters, letters.ReplayConfig{Handler: c.handlerOf, Stopping: seq.Draining(), Unwind: seq.Unwind, Report: report})
+	c.group = consume.NewGroup(consume.Config{
+		Link: c.link, Letters: c.letters, Stop: seq, Report: report, ExitWhenHung: o.ExitWhenHung, Log: log, Timers: t.Consume,
+		History: history.New(c.link, history.Config{
+			Stream: o.DeadLetterStream + "_HISTORY", Disabled: o.DisableHistory, Timeout: o.PublishTimeout, Stopping: seq.Draining(), Log: log, Timers: t.History,
+		}),
+	})
+	return c, nil
 }
 
 // Conn returns the connection, for core NATS calls. Do not close or drain it.
 // A constructor may call Conn, which then dials without waiting for the start.
-func (c *Client) Conn() *nats.Conn {
-	_ = c.dial() // the start reports it
-	return c.conn
-}
+func (c *Client) Conn() *nats.Conn { return c.link.Conn() }
 
 // JetStream returns the JetStream API on [Client.Conn], for key-value buckets
 // and other calls of the app's own.
-func (c *Client) JetStream() jetstream.JetStream {
-	_ = c.dial() // the start reports it
-	return c.js
-}
+func (c *Client) JetStream() jetstream.JetStream { return c.link.JetStream() }
 
-func (c *Client) open(ctx context.Context) error {
-	c.log.Info("options", append(c.options.fields(), zap.String("brokers", c.brokers))...)
+func (c *Client) open(ctx context.Context) (err error) {
+	c.opened.Store(true)
+	c.log.Info("options", append(c.options.fields(), zap.String("brokers", c.hosts))...)
 	settings.Warn(c.log, Options{})
-	if err := c.dial(); err != nil {
+	if err := c.link.Open(ctx); err != nil {
 		return fmt.Errorf("fxqueue: %w", err)
 	}
-	ctx, cancel := c.limitStart(ctx)
-	defer cancel()
-	err := c.awaitBroker(ctx)
-	if err == nil {
-		c.checkVersion(c.conn)
-		err = c.openStreams(ctx)
-	}
-	if err != nil {
-		c.disconnect()
-		return fmt.Errorf("fxqueue: %w", err)
-	}
-	c.background.Go(c.watchStreams)
 	return nil
 }
 
-// close waits for what the broker has yet to confirm, and reports what it never did.
 func (c *Client) close(ctx context.Context) error {
-	until(ctx, func() bool {
-		acks, publishes := c.unconfirmed()
-		return acks+publishes == 0 && !c.pulling()
-	})
-	// In this order, a publish that is failing just now is counted at least once.
-	acks, publishes := c.unconfirmed()
-	publishes += int(c.lostInDrain.Load())
-
-	// nats.go blocks every call while it dials or writes to a dead link.
-	closed := usercode.Go(func() error {
-		defer c.disconnect()
-		return c.flush(ctx)
-	})
-	var err error
-	select {
-	case err = <-closed:
-	case <-ctx.Done():
-		err = ctx.Err()
-	}
-	// nats.go reports a failed publish only after it has stopped counting it as pending.
-	publishes = max(publishes, int(c.lostInDrain.Load()))
-	switch {
-	case acks+publishes > 0:
-		return fmt.Errorf("fxqueue: NATS at %s did not confirm %d acks, whose messages will be delivered again, and %d publishes, which may be lost",
-			c.brokers, acks, publishes)
-	case err != nil:
-		return fmt.Errorf("fxqueue: the last writes may not have reached NATS at %s: %w", c.brokers, err)
+	if err := c.link.Close(ctx, c.group.Unconfirmed); err != nil {
+		return fmt.Errorf("fxqueue: %w", err)
 	}
 	return nil
 }
 
-func (c *Client) unconfirmed() (acks, publishes int) {
-	return c.consumers.unconfirmed(), int(c.publishing.Load()) + c.js.PublishAsyncPending()
+// closeIfNeverOpened ends a connection that a constructor dialled, when the start
+// failed before it came to our hook. fx then runs neither open nor close.
+func (c *Client) closeIfNeverOpened(fxdrain.Report) {
+	if !c.opened.Load() {
+		c.link.Disconnect()
+	}
 }
 
 func (c *Client) check() fxhealth.Check {
 	return fxhealth.Check{Name: "nats", Optional: c.options.OptionalCheck, Run: func(ctx context.Context) error {
-		// A round trip, since a black-holed link reads as connected.
-		if err := c.callOnce(ctx, c.ping); err != nil {
-			return fmt.Errorf("NATS at %s: %w", c.brokers, err)
+		if err := c.link.Check(ctx); err != nil {
+			return err
 		}
-		return errors.Join(load(&c.streamErr), c.consumers.health())
+		return c.group.Check()
 	}}
 }

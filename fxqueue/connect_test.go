@@ -20,8 +20,13 @@ import (
 	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nkeys"
+	"go.uber.org/fx"
+	"go.uber.org/zap"
 
+	"github.com/fxgrace/fxgrace/fxdrain"
+	"github.com/fxgrace/fxgrace/fxdrain/draintest"
 	"github.com/fxgrace/fxgrace/fxqueue"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/testbroker"
 	"github.com/fxgrace/fxgrace/internal/natstest"
 	"github.com/fxgrace/fxgrace/internal/testkit"
 	"github.com/fxgrace/fxgrace/internal/usercode"
@@ -159,4 +164,16 @@ func TestASilentLastTryDoesNotHideWhyTheStartFailed(t *testing.T) {
 	}
 	a := newApp(t, s.URL(), consume(billing(succeed)), options(func(o *fxqueue.Options) { o.Domain, o.ConnectTimeout = "other", 3*time.Second }))
 	wantError(t, a.Start(context.Background()), "NATS_JS_DOMAIN")
+}
+
+func TestAConnectionThatAConstructorDialledIsClosedAfterAnEarlierHookFails(t *testing.T) {
+	s, _ := setup(t)
+	var conn *nats.Conn
+	app := fx.New(fx.NopLogger, fx.Supply(zap.NewNop(), testbroker.URL(s.URL())), fxdrain.Module, draintest.Option,
+		fx.Module("database", fx.Invoke(func(lc fx.Lifecycle) { lc.Append(fx.StartHook(func() error { return errDeclined })) })),
+		fxqueue.Module, fx.Invoke(func(c *fxqueue.Client) { conn = c.Conn() }))
+	ok(conn.FlushTimeout(testkit.Patience))
+	if wantError(t, app.Start(t.Context()), errDeclined.Error()); !conn.IsClosed() {
+		t.Error("the connection is still open")
+	}
 }

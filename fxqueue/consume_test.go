@@ -78,9 +78,9 @@ func TestHeartbeatsHoldRunningAndBufferedMessages(t *testing.T) {
 		}
 		return l.handle(ctx, m)
 	})
-	// With limited deliveries, the buffer is not handed back to the second replica.
-	must(b.CreateConsumer(t.Context(), "ORDERS", jetstream.ConsumerConfig{Durable: "billing", AckWait: 2 * time.Second, MaxDeliver: 10}))
-	start(t, s.URL(), consume(c))
+	c.Config.AckWait = 2 * time.Second
+	// It never hands its buffer to the second replica.
+	start(t, s.URL(), consume(c), timers(func(t *fxqueue.Timers) { t.Consume.Feed.MaxWait = time.Hour }))
 	testkit.Receive(t, g.entered)
 	start(t, s.URL(), consume(c)) // would get whatever expires
 	b.awaitAckWait(2 * time.Second)
@@ -206,9 +206,6 @@ func TestAnyPullConsumerWorksAndKeepsItsSettings(t *testing.T) {
 		"pinned":         {config: jetstream.ConsumerConfig{PriorityPolicy: jetstream.PriorityPolicyPinned, PriorityGroups: groups}},
 		"overflow":       {config: jetstream.ConsumerConfig{PriorityPolicy: jetstream.PriorityPolicyOverflow, PriorityGroups: groups}},
 		"prioritized":    {config: jetstream.ConsumerConfig{PriorityPolicy: jetstream.PriorityPolicyPrioritized, PriorityGroups: groups}},
-		"ack none":       {jetstream.ConsumerConfig{AckPolicy: jetstream.AckNonePolicy}, "AckPolicy"},
-		"ack all":        {jetstream.ConsumerConfig{AckPolicy: jetstream.AckAllPolicy}, "AckPolicy"},
-		"max deliver":    {jetstream.ConsumerConfig{MaxDeliver: 2}, "MaxDeliver"},
 		"expiring":       {jetstream.ConsumerConfig{InactiveThreshold: time.Hour}, "InactiveThreshold"},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -7,10 +7,17 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/fxgrace/fxgrace/fxqueue/internal/subject"
+	"github.com/fxgrace/fxgrace/internal/settings"
 )
 
 // Consumer handles the messages of a durable JetStream pull consumer. All
-// replicas that use the same Stream and Name share them.
+// replicas that use the same Stream and Name share them. Provide it with [AsConsumer].
+//
+// Each message is handled until it succeeds or becomes a dead letter. A durable on
+// which that cannot be promised, because it has MaxDeliver or an AckPolicy other
+// than explicit, fails the start.
 type Consumer struct {
 	// Stream must exist, or be declared with [AsStream].
 	Stream string
@@ -55,25 +62,17 @@ func (c Consumer) withDefaults(o Options) Consumer {
 	c.MaxAttempts = cmp.Or(c.MaxAttempts, o.MaxAttempts)
 	c.RetryDelay = cmp.Or(c.RetryDelay, o.RetryDelay)
 	c.MaxRetryDelay = cmp.Or(c.MaxRetryDelay, max(o.MaxRetryDelay, c.RetryDelay))
-	c.Config.Durable = cmp.Or(c.Config.Durable, c.Name)
 	return c
-}
-
-// ownFilter is the subjects that the consumer may handle. Without Update, the durable's operator decides.
-func (c Consumer) ownFilter() subjectFilter {
-	if !c.Update {
-		return nil
-	}
-	return filtersOf(c.Config)
 }
 
 func (c Consumer) validate() error {
 	errs := []error{
-		checkName("Consumer.Stream", c.Stream),
-		checkName("Consumer.Name", c.Name),
-		positive("Consumer.Workers", c.Workers),
-		positive("Consumer.RetryDelay", c.RetryDelay),
-		positive("Consumer.MaxRetryDelay", c.MaxRetryDelay),
+		subject.CheckName("Consumer.Stream", c.Stream),
+		subject.CheckName("Consumer.Name", c.Name),
+		notNegative("Consumer.Workers", c.Workers),
+		notNegative("Consumer.RetryDelay", c.RetryDelay),
+		notNegative("Consumer.MaxRetryDelay", c.MaxRetryDelay),
+		settings.CheckUnits("Consumer", c),
 	}
 	refuse := func(wrong bool, why string) {
 		if wrong {
@@ -81,7 +80,7 @@ func (c Consumer) validate() error {
 		}
 	}
 	refuse(c.Handle == nil, "Consumer.Handle is nil")
-	refuse(c.Config.Durable != c.Name || cmp.Or(c.Config.Name, c.Name) != c.Name, "Consumer.Config names another durable: set only Consumer.Name")
+	refuse(cmp.Or(c.Config.Durable, c.Name) != c.Name || cmp.Or(c.Config.Name, c.Name) != c.Name, "Consumer.Config names another durable: set only Consumer.Name")
 	refuse(c.Config.MaxDeliver > 0, "Consumer.Config.MaxDeliver drops messages without a dead letter: use Consumer.MaxAttempts")
 	refuse(len(c.Config.BackOff) > 0, "Consumer.Config.BackOff does not apply to failed messages: use Consumer.RetryDelay")
 	refuse(c.Config.AckPolicy != jetstream.AckExplicitPolicy, "Consumer.Config.AckPolicy can lose messages: leave it unset")

@@ -14,6 +14,9 @@ import (
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/fx"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
 
 	"github.com/fxgrace/fxgrace/fxqueue"
 	"github.com/fxgrace/fxgrace/internal/natstest"
@@ -87,9 +90,7 @@ func TestLettersOfAnySizeReplayUnchanged(t *testing.T) {
 
 	g := newGate(t)
 	g.open()
-	if n, err := a.client.Replay(t.Context(), billing(g.then(succeed))); n != len(sent) || err != nil {
-		t.Fatalf("replayed %d of %d: %v", n, len(sent), err)
-	}
+	a.wantReplayed(len(sent), g.then(succeed))
 	for i, m := range sent {
 		got := testkit.Receive(t, g.entered)
 		if got.Subject != m.Subject || !bytes.Equal(got.Data, m.Data) || fmt.Sprint(got.Header) != fmt.Sprint(m.Header) || got.Sequence != uint64(i+1) || got.Attempt != 2 {
@@ -111,16 +112,16 @@ func TestReplayKeepsWhatFailsAndLeavesOtherConsumersAlone(t *testing.T) {
 	must(b.PublishMsg(t.Context(), &nats.Msg{Subject: "DEAD_LETTERS.ORDERS.billing", Header: nats.Header{"Fxgrace-Format": {"2"}}}))
 
 	var l ledger
-	n, err := a.client.Replay(t.Context(), billing(func(ctx context.Context, m *fxqueue.Message) error {
+	first, err := a.replayWith(func(ctx context.Context, m *fxqueue.Message) error {
 		if m.Sequence == 2 {
 			panic("still broken")
 		}
 		return l.handle(ctx, m)
-	}))
-	wantError(t, err, "2 letters remain", "still broken")
-	again, err := a.client.Replay(t.Context(), billing(l.handle))
-	wantError(t, err, "1 letters remain", `format "2"`)
-	if got := fmt.Sprint(n, again, l.order, b.stream("DEAD_LETTERS").State.Msgs, b.stream("ORDERS").State.Msgs); got != "2 1 [0 2 1] 4 3" {
+	})
+	wantError(t, err, "2 of the letters failed", "still broken")
+	again, err := a.replayWith(l.handle)
+	wantError(t, err, "1 of the letters failed", `format "2"`)
+	if got := fmt.Sprint(first.Replayed, again.Replayed, l.order, b.stream("DEAD_LETTERS").State.Msgs, b.stream("ORDERS").State.Msgs); got != "2 1 [0 2 1] 4 3" {
 		t.Errorf("replayed, replayed again, order, letters left, orders: %s", got)
 	}
 }
@@ -146,37 +147,27 @@ func TestAMessageWaitsForAnUnavailableDeadLetterStream(t *testing.T) {
 	}
 	a.awaitLog("could not store a dead letter")
 	var l ledger
-	_, err := a.client.Replay(t.Context(), billing(l.handle))
-	wantError(t, err, "lacks some of its parts")
+	if result := must(a.replayWith(l.handle)); result != (fxqueue.ReplayResult{Incomplete: 1}) {
+		t.Errorf("a replay of the first part gave %+v", result)
+	}
+	wantError(t, a.client.DeadLetters().Replay(t.Context(), a.letters("")[0].ID), "lacks some of its parts")
 
 	full.MaxMsgs = -1
 	must(b.UpdateStream(t.Context(), full))
 	b.awaitSettled()
-	if n, err := a.client.Replay(t.Context(), billing(l.handle)); n != 1 || err != nil || l.times[data] != 1 {
-		t.Errorf("replayed %d: %v", n, err)
+	if a.wantReplayed(1, l.handle); l.times[data] != 1 {
+		t.Errorf("the large message was handled %d times", l.times[data])
 	}
 }
 
-func TestTheServersLastDeliveryMakesALetter(t *testing.T) {
-	t.Parallel()
-	for name, config := range map[string]jetstream.ConsumerConfig{"max deliver": {MaxDeliver: 2}, "ack none": {AckPolicy: jetstream.AckNonePolicy}} {
-		t.Run(name, func(t *testing.T) {
-			s, b := setup(t)
-			config.Durable = "billing"
-			must(b.CreateConsumer(t.Context(), "ORDERS", config))
-			c := billing(func(context.Context, *fxqueue.Message) error { return errDeclined })
-			c.RetryDelay = time.Millisecond
-			a := start(t, s.URL(), consume(c))
-			if err := b.DeleteStream(t.Context(), "DEAD_LETTERS"); err != nil { // and it is made again
-				t.Fatal(err)
-			}
-			b.send(1)
-			a.awaitLog("is now a dead letter")
-			a.stop()
-			if n := b.stream("DEAD_LETTERS").State.Msgs; n != 1 {
-				t.Errorf("%d letters", n)
-			}
-		})
+func TestADeletedDeadLetterStreamIsMadeAgain(t *testing.T) {
+	s, b := setup(t)
+	a := start(t, s.URL(), consume(billing(reject)))
+	ok(b.DeleteStream(t.Context(), "DEAD_LETTERS"))
+	b.send(1)
+	a.awaitLog("is now a dead letter")
+	if a.stop(); b.stream("DEAD_LETTERS").State.Msgs != 1 {
+		t.Errorf("%d letters", b.stream("DEAD_LETTERS").State.Msgs)
 	}
 }
 
@@ -193,9 +184,7 @@ func TestAStoredVersion1LetterReplays(t *testing.T) {
 	}
 	g := newGate(t)
 	g.open()
-	if n, err := start(t, s.URL()).client.Replay(t.Context(), billing(g.then(succeed))); n != 1 || err != nil {
-		t.Fatalf("replayed %d: %v", n, err)
-	}
+	start(t, s.URL()).wantReplayed(1, g.then(succeed))
 	want := &fxqueue.Message{
 		Subject: "orders.new", Data: []byte(`{"id":"order-1"}`), Attempt: 11, Sequence: 7,
 		Header: nats.Header{"Nats-Msg-Id": {"order-1"}, "Trace": {"1", "2"}},
@@ -230,7 +219,29 @@ func TestPurgingAFullDeadLetterStreamLosesNoWaitingMessage(t *testing.T) {
 	g.open()
 	b.awaitSettled()
 	var l ledger
-	if n, err := a.client.Replay(t.Context(), billing(l.handle)); n != 1 || err != nil || l.times[data] != 1 {
-		t.Errorf("replayed %d: %v", n, err)
+	if a.wantReplayed(1, l.handle); l.times[data] != 1 {
+		t.Errorf("the large message was handled %d times", l.times[data])
+	}
+}
+
+// Failures are logged by tasks, where no handler's guard catches a panic.
+func TestALoggerThatPanicsCostsNoMessage(t *testing.T) {
+	s, b := setup(t)
+	b.send(3)
+	var runs, panics atomic.Int64
+	broken := fx.Decorate(func(log *zap.Logger) *zap.Logger {
+		return log.WithOptions(zap.Hooks(func(e zapcore.Entry) error {
+			if strings.HasPrefix(e.Message, "a message failed") {
+				panics.Add(1)
+				panic("the sink is broken")
+			}
+			return nil
+		}))
+	})
+	a := start(t, s.URL(), consume(failing(&runs)), broken)
+	b.awaitSettled()
+	a.stop()
+	if got := fmt.Sprint(runs.Load(), panics.Load(), b.stream("DEAD_LETTERS").State.Msgs, b.stream(historyStream).State.Msgs); got != "9 9 3 0" {
+		t.Errorf("runs, panics, letters, records left: %s", got)
 	}
 }

@@ -1,7 +1,6 @@
 package fxqueue
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"net/url"
@@ -9,7 +8,6 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
-	"go.uber.org/zap"
 )
 
 // natsOptions reads the files that o names, but dials nothing.
@@ -79,91 +77,4 @@ func hosts(servers []string) (string, error) {
 		names[i] = u.Host
 	}
 	return strings.Join(names, ", "), nil
-}
-
-// addCallbacks adds our callbacks to any that the user set.
-func (c *connection) addCallbacks(n *nats.Options) {
-	theirs := *n
-	n.ReconnectErrCB = func(conn *nats.Conn, err error) {
-		c.dialErr.Store(&err)
-		if theirs.ReconnectErrCB != nil {
-			theirs.ReconnectErrCB(conn, err)
-		}
-	}
-	n.DisconnectedErrCB = func(conn *nats.Conn, err error) {
-		c.denials.reset()
-		if !conn.IsClosed() {
-			c.log.Warn("disconnected from NATS", zap.Error(err))
-		}
-		if theirs.DisconnectedErrCB != nil {
-			theirs.DisconnectedErrCB(conn, err)
-		}
-	}
-	n.AsyncErrorCB = func(conn *nats.Conn, sub *nats.Subscription, err error) {
-		c.asyncError(conn, err)
-		if theirs.AsyncErrorCB != nil {
-			theirs.AsyncErrorCB(conn, sub, err)
-		}
-	}
-	n.ReconnectedCB = both(c.reconnected, theirs.ReconnectedCB)
-	n.LameDuckModeHandler = both(c.leaveLameDuck, theirs.LameDuckModeHandler)
-	n.ClosedCB = both(c.closedForGood, theirs.ClosedCB)
-}
-
-func both(ours, theirs nats.ConnHandler) nats.ConnHandler {
-	return func(conn *nats.Conn) {
-		ours(conn)
-		if theirs != nil {
-			theirs(conn)
-		}
-	}
-}
-
-func (c *connection) asyncError(conn *nats.Conn, err error) {
-	denied := parseDenial(err)
-	if denied == nil {
-		c.log.Error("NATS reported an error", zap.Error(err))
-		return
-	}
-	// A server in our domain drops the domain from a subject before it checks
-	// the right, and a server outside it does not. Callers name neither.
-	if call, ok := strings.CutPrefix(denied.subject, "$JS."+c.options.Domain+".API."); ok {
-		denied.subject = apiSubject(call)
-	}
-	// nats.go takes all replies on one subscription, with a wildcard for the last token.
-	reply := conn.NewRespInbox()
-	ofInbox := denied.operation == opSubscribe && denied.subject == reply[:strings.LastIndex(reply, ".")]+".*"
-	if ofInbox {
-		denied.grant = cmp.Or(conn.Opts.InboxPrefix, "_INBOX") + ".>"
-	}
-	if c.denials.report(denied, ofInbox) {
-		c.log.Error("NATS denied an operation", zap.Error(denied))
-	}
-}
-
-func (c *connection) reconnected(conn *nats.Conn) {
-	c.log.Info("reconnected to NATS", zap.String("server", conn.ConnectedAddr()))
-	c.checkVersion(conn)
-}
-
-// leaveLameDuck moves off a server in lame-duck mode. It first lets the open pulls
-// expire, so that no message is on its way to the old connection.
-func (c *connection) leaveLameDuck(conn *nats.Conn) {
-	if len(conn.Servers()) < 2 {
-		return
-	}
-	c.moving.Store(true)
-	defer c.moving.Store(false)
-	if until(c.ctx, func() bool { return !c.pulling() }) {
-		_ = conn.ForceReconnect() // fails only on a closed connection
-		c.log.Info("left a NATS server that is shutting down")
-	}
-}
-
-// closedForGood stops an app that would otherwise live on without its broker.
-func (c *connection) closedForGood(conn *nats.Conn) {
-	if c.ctx.Err() == nil {
-		c.stop(fmt.Errorf("fxqueue: the connection to NATS at %s closed for good: %w",
-			c.brokers, cmp.Or(conn.LastError(), errors.New("the app closed it"))))
-	}
 }

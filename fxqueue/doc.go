@@ -34,9 +34,9 @@
 //
 // After an error or a panic the message is retried with growing delays.
 // [RetryAfter] chooses the delay and [Permanent] gives up at once. A message
-// that is given up on is copied to a dead-letter stream, and [Client.Replay]
-// handles it again once the bug is fixed. [Client.DeadLetters] lists the letters,
-// and [Client.Handler] serves them and the consumers to an operator.
+// that is given up on is copied to a dead-letter stream, where
+// [Client.DeadLetters] lists it, and replays it once the bug is fixed.
+// [Client.Handler] serves the letters and the consumers to an operator.
 //
 // # Publishing
 //

@@ -66,37 +66,37 @@ func ExampleSubscription() {
 	// Output: tea costs 3
 }
 
-func ExampleClient_Replay() {
-	ctx := context.Background()
-	failed := make(chan struct{})
-	billing := fxqueue.Consumer{Stream: "ORDERS", Name: "billing", Handle: func(context.Context, *fxqueue.Message) error {
-		close(failed)
-		return fxqueue.Permanent(errors.New("a bug"))
-	}}
+// A message fails for good, and is replayed once the bug is fixed.
+func ExampleDeadLetters_ReplayAll() {
+	newBilling := func() fxqueue.Consumer {
+		return fxqueue.Consumer{Stream: "ORDERS", Name: "billing", Handle: func(ctx context.Context, m *fxqueue.Message) error {
+			if !fxqueue.OriginOf(ctx).Replay { // stands for the version with the bug
+				return fxqueue.Permanent(errors.New("a bug"))
+			}
+			fmt.Printf("fixed: %s\n", m.Data)
+			return nil
+		}}
+	}
 
 	var client *fxqueue.Client
 	app := fx.New(fxdrain.Module, fxqueue.Module, embeddedBroker,
-		fx.Provide(fxqueue.AsStream(newOrders), fxqueue.AsConsumer(func() fxqueue.Consumer { return billing })),
-		fx.Populate(&client),
-		// Consumers have drained by now, so the dead letter is stored.
-		fx.Invoke(func(lc fx.Lifecycle, client *fxqueue.Client) {
-			lc.Append(fx.StopHook(func(ctx context.Context) {
-				billing.Handle = func(_ context.Context, m *fxqueue.Message) error {
-					fmt.Printf("fixed: %s\n", m.Data)
-					return nil
-				}
-				fmt.Println(client.Replay(ctx, billing))
-			}))
-		}))
+		fx.Provide(fxqueue.AsStream(newOrders), fxqueue.AsConsumer(newBilling)),
+		fx.Populate(&client))
+	ctx := context.Background()
 	check(app.Start(ctx))
-
 	_, err := client.Publish(ctx, fxqueue.Outgoing{Subject: "orders.new", Data: []byte("order 1")})
 	check(err)
-	<-failed
+
+	var result fxqueue.ReplayResult
+	for ; result.Replayed == 0; time.Sleep(time.Millisecond) { // until the letter is there
+		result, err = client.DeadLetters().ReplayAll(ctx, "ORDERS", "billing")
+		check(err)
+	}
+	fmt.Printf("%+v\n", result)
 	check(app.Stop(ctx))
 	// Output:
 	// fixed: order 1
-	// 1 <nil>
+	// {Replayed:1 Failed:0 Incomplete:0 Skipped:0}
 }
 
 func newOrders() fxqueue.Stream {

@@ -63,6 +63,21 @@ func options(change func(*fxqueue.Options)) fx.Option {
 	return fx.Decorate(func(o fxqueue.Options) fxqueue.Options { change(&o); return o })
 }
 
+// quickTimers shortens the waits that only pass time. Those that give up on an
+// answer stay, since a busy machine can be that slow. The tests of real processes have the defaults.
+func quickTimers() *fxqueue.Timers {
+	t := fxqueue.DefaultTimers()
+	t.Broker.WatchStreams = 200 * time.Millisecond
+	t.Consume.Grace, t.Consume.Recheck, t.Consume.ReportDrops = 200*time.Millisecond, 50*time.Millisecond, 50*time.Millisecond
+	feed := &t.Consume.Feed
+	feed.Watch, feed.Expiry, feed.Stalled = 200*time.Millisecond, 100*time.Millisecond, 500*time.Millisecond
+	return &t
+}
+
+func timers(change func(*fxqueue.Timers)) fx.Option {
+	return fx.Decorate(func(t *fxqueue.Timers) *fxqueue.Timers { change(t); return t })
+}
+
 // deadline puts the work deadline soon, and leaves a generous reserve.
 func deadline(work time.Duration) fx.Option {
 	const reserve = 10 * time.Second
@@ -91,23 +106,24 @@ func wantError(t *testing.T, err error, parts ...string) {
 
 type app struct {
 	*fx.App
-	t      *testing.T
-	client *fxqueue.Client
-	seq    *fxdrain.Sequence
-	probes *fxhealth.Probes
-	logs   *observer.ObservedLogs
+	t       *testing.T
+	options fxqueue.Options
+	client  *fxqueue.Client
+	seq     *fxdrain.Sequence
+	probes  *fxhealth.Probes
+	logs    *observer.ObservedLogs
 }
 
 func newApp(t *testing.T, url string, opts ...fx.Option) *app {
 	core, logs := observer.New(zap.InfoLevel)
 	a := &app{t: t, logs: logs}
 	a.App = fx.New(fx.NopLogger, fxdrain.Module, fxhealth.Module, fxqueue.Module, draintest.Option,
-		fx.Supply(zap.New(core), testbroker.URL(url)),
+		fx.Supply(zap.New(core), testbroker.URL(url), quickTimers()),
 		fx.Decorate(func(o fxhealth.Options) fxhealth.Options {
 			o.Interval, o.Timeout, o.FailureThreshold = 20*time.Millisecond, 10*time.Second, 1
 			return o
 		}),
-		fx.Populate(&a.client, &a.seq, &a.probes), fx.Options(opts...))
+		fx.Populate(&a.options, &a.client, &a.seq, &a.probes), fx.Options(opts...))
 	t.Cleanup(func() {
 		if a.Err() == nil {
 			_ = a.Stop(context.Background()) // tests that care have stopped it already

@@ -99,12 +99,8 @@ func TestALetterIsReplayedOnlyInTheDomainWhereItFailed(t *testing.T) {
 	onHub.awaitLog("is now a dead letter")
 	testkit.Until(t, "the leaf has a copy", func() bool { return atLeaf.stream("DEAD_LETTERS").State.Msgs == 1 })
 
-	if n, err := onLeaf.client.Replay(t.Context(), billing(succeed)); n != 0 || err != nil {
-		t.Errorf("the leaf replayed %d: %v", n, err)
-	}
-	if n, err := onHub.client.Replay(t.Context(), billing(succeed)); n != 1 || err != nil {
-		t.Errorf("the hub replayed %d: %v", n, err)
-	}
+	onLeaf.wantReplayed(0, succeed)
+	onHub.wantReplayed(1, succeed)
 }
 
 func TestAnotherDomainsConfirmationDoesNotEndAMessage(t *testing.T) {
@@ -123,9 +119,7 @@ func TestAnotherDomainsConfirmationDoesNotEndAMessage(t *testing.T) {
 	}
 	must(atHub.UpdateStream(t.Context(), deadLetters))
 	a.awaitLog("is now a dead letter")
-	if n, err := a.client.Replay(t.Context(), billing(succeed)); n != 1 || err != nil {
-		t.Errorf("replayed %d: %v", n, err)
-	}
+	a.wantReplayed(1, succeed)
 }
 
 func TestLettersAreStoredWhenALeafForwardsTheAccountToTheHub(t *testing.T) {
@@ -141,9 +135,7 @@ leafnodes { remotes: [{url: "nats://%s", account: APP}] }`, addr))
 	a := start(t, leaf.URL(), consume(billing(reject)))
 	b.send(1)
 	a.awaitLog("is now a dead letter")
-	if n, err := start(t, hub.URL()).client.Replay(t.Context(), billing(succeed)); n != 1 || err != nil {
-		t.Errorf("the hub replayed %d: %v", n, err)
-	}
+	start(t, hub.URL()).wantReplayed(1, succeed)
 }
 
 func TestLettersAreStoredWithOnlyTheRightToPublishThem(t *testing.T) {
@@ -168,8 +160,8 @@ func TestLettersAreStoredWithOnlyTheRightToPublishThem(t *testing.T) {
 		t.Errorf("the server refused %d operations for 21 letters", n)
 	}
 	var l ledger
-	if n, err := start(t, admin).client.Replay(t.Context(), billing(l.handle)); n != 21 || err != nil || l.times[data] != 1 {
-		t.Errorf("replayed %d: %v", n, err)
+	if start(t, admin).wantReplayed(21, l.handle); l.times[data] != 1 {
+		t.Errorf("the large message was handled %d times", l.times[data])
 	}
 }
 

@@ -136,10 +136,8 @@ func TestLettersThatCannotBeReplayedAreToldApartAndRemoved(t *testing.T) {
 
 	discarded := c.call("DELETE /dead-letters?state=unreadable", 200).Discarded
 	result := c.call("POST /dead-letters/replay?stream=ORDERS&consumer=billing", 200)
-	_, err := a.client.Replay(t.Context(), billing(succeed))
-	wantError(t, err, "2 letters remain", "DiscardAll")
 	discarded += c.call("DELETE /dead-letters?state=incomplete", 200).Discarded
-	must(a.client.Replay(t.Context(), billing(succeed)))
+	a.wantReplayed(0, succeed)
 	discarded += c.call("DELETE /dead-letters?state=foreign", 200).Discarded
 	if got := fmt.Sprint(result.Replayed, result.Incomplete, discarded, l.order, b.stream("DEAD_LETTERS").State.Msgs); got != "1 2 4 [whole] 0" {
 		t.Errorf("replayed, incomplete, discarded, handled, left: %s", got)
@@ -157,14 +155,14 @@ func TestAReplayRemovesTheSpareParts(t *testing.T) {
 				must(b.PublishMsg(t.Context(), part))
 			}
 			a := start(t, s.URL())
-			_, err := a.client.Replay(t.Context(), billing(reject))
+			_, err := a.replayWith(reject)
 			if n := b.stream("DEAD_LETTERS").State.Msgs; err == nil || n != 3 {
 				t.Fatalf("a failed replay left %d of 3 parts: %v", n, err)
 			}
 			var l ledger
-			n, err := a.client.Replay(t.Context(), billing(l.handle))
-			if got := fmt.Sprint(n, l.order, b.stream("DEAD_LETTERS").State.Msgs, err); got != "1 [ab] 0 <nil>" {
-				t.Errorf("replayed, handled, left, error: %s", got)
+			result, err := a.replayWith(l.handle)
+			if got := fmt.Sprint(result, l.order, b.stream("DEAD_LETTERS").State.Msgs, err); got != "{1 0 0 0} [ab] 0 <nil>" {
+				t.Errorf("result, handled, left, error: %s", got)
 			}
 		})
 	}

@@ -6,7 +6,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/fxgrace/fxgrace/fxqueue/internal/letters"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/handle"
 )
 
 // Message is what a handler gets. It is the handler's to keep or change.
@@ -37,46 +37,4 @@ type Origin struct {
 
 // OriginOf reads the context of a handler or a middleware. For any other
 // context it returns the zero Origin.
-func OriginOf(ctx context.Context) Origin {
-	call := callOf(ctx)
-	if call == nil {
-		return Origin{}
-	}
-	origin := call.handler.origin
-	if call.published != 0 {
-		origin.Published = time.Unix(0, call.published).UTC()
-	}
-	return origin
-}
-
-// envelope is a Message with what the handler's path needs besides.
-type envelope struct {
-	*Message
-	began     time.Time // when its run did: now, as the envelope is made
-	published int64     // in Unix nanoseconds, or zero
-	request   *nats.Msg // to reply to, or nil
-}
-
-func consumerMessage(m *delivery) envelope {
-	return envelope{
-		Message:   &Message{Subject: m.msg.Subject, Data: m.msg.Data, Header: m.msg.Header, Attempt: m.count, Sequence: m.sequence},
-		began:     time.Now(),
-		published: int64(m.stored),
-	}
-}
-
-func subscriptionMessage(msg *nats.Msg) envelope {
-	e := envelope{Message: &Message{Subject: msg.Subject, Data: msg.Data, Header: msg.Header, Attempt: 1}, began: time.Now()}
-	if msg.Reply != "" {
-		e.request = msg
-	}
-	return e
-}
-
-func letterMessage(l letters.Letter) envelope {
-	e := envelope{Message: &Message{Subject: l.Subject, Data: l.Data, Header: l.Header, Attempt: l.Attempts + 1, Sequence: l.Sequence}, began: time.Now()}
-	if !l.Published.IsZero() {
-		e.published = l.Published.UnixNano()
-	}
-	return e
-}
+func OriginOf(ctx context.Context) Origin { return Origin(handle.OriginOf(ctx)) }

@@ -11,6 +11,7 @@ import (
 
 	"go.uber.org/fx"
 
+	"github.com/fxgrace/fxgrace/fxqueue/internal/handle"
 	"github.com/fxgrace/fxgrace/internal/fxgroup"
 	"github.com/fxgrace/fxgrace/internal/usercode"
 )
@@ -27,19 +28,16 @@ type Middleware struct {
 	Name string
 	// Order places it in the chain: the lowest is outermost. No two may be equal.
 	Order int
-	// Wrap is called once for each consumer and subscription, and by each call of
-	// [Client.Replay]. A panic in next comes back as an error: see [PanicOf].
+	// Wrap is called once for each consumer and subscription. A panic in next
+	// comes back as an error: see [PanicOf].
 	Wrap func(next HandlerFunc) HandlerFunc
 }
 
 // IsPermanent says whether err was marked with [Permanent].
-func IsPermanent(err error) bool { return errors.As(err, new(permanentError)) }
+func IsPermanent(err error) bool { return handle.IsPermanent(err) }
 
 // RetryDelayOf returns the delay of an error that was marked with [RetryAfter].
-func RetryDelayOf(err error) (delay time.Duration, ok bool) {
-	delayed, ok := errors.AsType[delayedError](err)
-	return delayed.delay, ok
-}
+func RetryDelayOf(err error) (delay time.Duration, ok bool) { return handle.RetryDelayOf(err) }
 
 // PanicOf returns the value and the stack of the panic that err stands for.
 func PanicOf(err error) (value any, stack []byte, ok bool) {
@@ -79,18 +77,21 @@ func sortMiddleware(all []Middleware) ([]Middleware, error) {
 	return all, errors.Join(errs...)
 }
 
-// chain wraps handle in sorted middleware.
-func chain(middleware []Middleware, handle HandlerFunc) (HandlerFunc, error) {
+// chain wraps handler in sorted middleware.
+func chain(middleware []Middleware, handler HandlerFunc) (HandlerFunc, error) {
 	if len(middleware) == 0 {
-		return handle, nil
+		return handler, nil
 	}
-	handle = noteContext(handle)
+	next := func(ctx context.Context, m *Message) error {
+		handle.KeepContext(ctx)
+		return handler(ctx, m)
+	}
 	for _, m := range slices.Backward(middleware) {
-		if handle = m.Wrap(recovering(handle)); handle == nil {
+		if next = m.Wrap(recovering(next)); next == nil {
 			return nil, fmt.Errorf("middleware %q returned a nil handler from Wrap", m.Name)
 		}
 	}
-	return handle, nil
+	return next, nil
 }
 
 // recovering turns a panic into an error, for the middleware outside it to see.
@@ -98,16 +99,5 @@ func recovering(next HandlerFunc) HandlerFunc {
 	return func(ctx context.Context, m *Message) (err error) {
 		usercode.Call(func() error { return next(ctx, m) }, func(result error) { err = result })
 		return err
-	}
-}
-
-// noteContext keeps the context that the handler gets, so that our records about
-// the message carry what middleware has added to it.
-func noteContext(next HandlerFunc) HandlerFunc {
-	return func(ctx context.Context, m *Message) error {
-		if call := callOf(ctx); call != nil {
-			call.innermost.Store(&ctx)
-		}
-		return next(ctx, m)
 	}
 }

@@ -147,3 +147,14 @@ func TestMistakesInMiddlewareFailTheStart(t *testing.T) {
 		wantError(t, newApp(t, nobody, consume(billing(succeed)), mistake).Err(), want)
 	}
 }
+
+func TestAMarkKeepsItsCauseAndMakesNoErrorOfNil(t *testing.T) {
+	for _, marked := range []error{fxqueue.Permanent(errDeclined), fxqueue.RetryAfter(errDeclined, time.Hour)} {
+		if !errors.Is(fmt.Errorf("wrapped: %w", marked), errDeclined) || marked.Error() != errDeclined.Error() {
+			t.Errorf("%#v hides its cause", marked)
+		}
+	}
+	if fxqueue.Permanent(nil) != nil || fxqueue.RetryAfter(nil, time.Hour) != nil {
+		t.Error("a mark makes an error of nil")
+	}
+}

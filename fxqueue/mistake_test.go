@@ -88,12 +88,13 @@ func TestADeadLetterStreamThatDropsLettersDrawsAWarning(t *testing.T) {
 func TestReplayPointsOutAMistypedName(t *testing.T) {
 	s, _ := setup(t)
 	a := start(t, s.URL(), consume(billing(succeed)))
-	if n, err := a.client.Replay(t.Context(), billing(succeed)); n != 0 || err != nil {
-		t.Errorf("with no letters, replayed %d: %v", n, err)
+	letters := a.client.DeadLetters()
+	if result, err := letters.ReplayAll(t.Context(), "ORDERS", "billing"); result != (fxqueue.ReplayResult{}) || err != nil {
+		t.Errorf("with no letters, the replay gave %+v: %v", result, err)
 	}
-	for _, c := range []fxqueue.Consumer{{Stream: "ORDERS", Name: "biling", Handle: succeed}, {Stream: "ORDER", Name: "billing", Handle: succeed}} {
-		_, err := a.client.Replay(t.Context(), c)
-		wantError(t, err, "no such consumer", c.Stream, c.Name)
+	for stream, name := range map[string]string{"ORDERS": "biling", "ORDER": "billing"} {
+		_, err := letters.ReplayAll(t.Context(), stream, name)
+		wantError(t, err, "no such consumer", stream, name)
 	}
 }
 

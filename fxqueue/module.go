@@ -1,6 +1,7 @@
 package fxqueue
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -12,6 +13,7 @@ import (
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxhealth"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/handle"
 	"github.com/fxgrace/fxgrace/internal/fxgroup"
 )
 
@@ -63,28 +65,34 @@ type clientParams struct {
 	Logging    fxdrain.Logging
 	Tracers    trace.TracerProvider          `optional:"true"`
 	Propagator propagation.TextMapPropagator `optional:"true"`
+	Timers     *timers                       `optional:"true"` // only from tests
 }
 
 // provideClient appends its hook at once, so that the connection opens before,
 // and closes after, every resource that depends on it.
 func provideClient(p clientParams) (*Client, error) {
-	c, err := newClient(p.Options.withDefaults(), p.Streams, p.Sequence, newTracing(p.Tracers, p.Propagator), p.Logging.Logger("fxqueue"))
+	tracing, t := handle.NewTracing(p.Tracers, p.Propagator), cmp.Or(p.Timers, new(defaultTimers()))
+	c, err := newClient(p.Options.withDefaults(), p.Streams, p.Sequence, tracing, p.Logging.Logger("fxqueue"), *t)
 	if err != nil {
 		return nil, fmt.Errorf("fxqueue: %w", err)
 	}
 	p.Lifecycle.Append(fx.Hook{OnStart: c.open, OnStop: c.close})
-	p.Lifecycle.Append(fx.Hook{OnStart: c.consumers.reserve, OnStop: c.consumers.finish})
+	p.Sequence.OnOutcome(c.closeIfNeverOpened)
+	if !c.options.DisableConsumers {
+		p.Lifecycle.Append(fx.Hook{OnStart: c.group.Reserve, OnStop: c.group.Finish})
+	}
 	return c, nil
 }
 
-func awaitReplays(lc fx.Lifecycle, c *Client) { lc.Append(fx.Hook{OnStop: c.replayer.drain}) }
+func awaitReplays(lc fx.Lifecycle, c *Client) { lc.Append(fx.Hook{OnStop: c.replayer.Drain}) }
 
 type registerParams struct {
 	fx.In
 
 	Lifecycle        fx.Lifecycle
 	Client           *Client
-	Handlers         handlerParams
+	Graph            fx.DotGraph
+	Middleware       []Middleware         `group:"fxqueue.middleware"`
 	Probes           *fxhealth.Probes     `optional:"true"`
 	Consumers        []Consumer           `group:"fxqueue.consumers"`
 	ConsumerLists    [][]Consumer         `group:"fxqueue.consumerLists"` // not flattened, so that they can be counted
@@ -94,33 +102,39 @@ type registerParams struct {
 	Meters           metric.MeterProvider `optional:"true"`
 }
 
-func register(p registerParams) error {
-	set := p.Client.consumers
-	h, err := newHandlers(p.Handlers)
-	if err == nil {
-		err = set.fill(h, p.Probes, append(slices.Concat(p.ConsumerLists...), p.Consumers...), p.Subscriptions)
+// register runs once every constructor has, and gives the Client its consumers.
+func register(p registerParams) (err error) {
+	c := p.Client
+	r := registrar{client: c, probes: p.Probes}
+	if p.Meters != nil {
+		if r.durations, err = handle.NewHistogram(p.Meters); err != nil {
+			return fmt.Errorf("fxqueue: %w", err)
+		}
+	}
+	r.middleware, err = sortMiddleware(p.Middleware)
+	if err = cmp.Or(checkMiddlewareWiring(p.Graph, len(p.Middleware)), err); err == nil {
+		err = r.addAll(append(slices.Concat(p.ConsumerLists...), p.Consumers...), p.Subscriptions)
 	}
 	if err != nil {
 		return fmt.Errorf("fxqueue: %w", err)
 	}
-	set.showStates()
-	set.warnUnmarked(p.BareConsumer, p.BareSubscription)
+	r.warnUnmarked(p.BareConsumer, p.BareSubscription)
 	warnIfHidden(p, "fxqueue.AsConsumer", "fxqueue.consumers", p.Consumers)
 	warnIfHidden(p, "fxqueue.AsConsumers", "fxqueue.consumerLists", p.ConsumerLists)
 	warnIfHidden(p, "fxqueue.AsSubscription", "fxqueue.subscriptions", p.Subscriptions)
-	warnIfHidden(p, "fxqueue.AsStream", "fxqueue.streams", set.conn.streams)
-	if !p.Client.options.DisableConsumers {
-		p.Lifecycle.Append(fx.Hook{OnStart: set.start, OnStop: set.drain})
+	warnIfHidden(p, "fxqueue.AsStream", "fxqueue.streams", c.streams)
+	if !c.options.DisableConsumers {
+		p.Lifecycle.Append(fx.Hook{OnStart: c.group.Start, OnStop: c.group.Drain})
 	}
 	if p.Meters == nil {
 		return nil
 	}
-	return observe(p.Meters, p.Client)
+	return observe(p.Meters.Meter(handle.Scope), c)
 }
 
 // warnIfHidden points out a group that has more constructors than we received values.
 func warnIfHidden[T any](p registerParams, helper, group string, received []T) {
-	if hidden := fxgroup.ProvidersOf[T](p.Handlers.Graph, group).InGroup - len(received); hidden > 0 {
+	if hidden := fxgroup.ProvidersOf[T](p.Graph, group).InGroup - len(received); hidden > 0 {
 		p.Client.log.Warn("a constructor is hidden from fxqueue, and has no effect: remove fx.Private", zap.String("beside", helper), zap.Int("hidden", hidden))
 	}
 }

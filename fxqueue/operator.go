@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/fxgrace/fxgrace/fxqueue/internal/letters"
 	"github.com/fxgrace/fxgrace/internal/redact"
 )
 
@@ -50,6 +51,7 @@ func (c *Client) Handler() http.Handler {
 	return http.NewCrossOriginProtection().Handler(mux)
 }
 
+// operator serves the routes. It only translates: each calls one method of the public API.
 type operator struct {
 	client  *Client
 	letters *DeadLetters
@@ -77,7 +79,7 @@ func route(serve routeFunc, parameters ...string) http.Handler {
 		w.Header().Set("Content-Type", "application/json")
 		w.Header().Set("X-Content-Type-Options", "nosniff")
 		w.Header().Set("Cache-Control", "no-store")
-		w.WriteHeader(statusOf(err))
+		w.WriteHeader(httpStatus(err))
 		_ = json.NewEncoder(w).Encode(body) // fails only if the client has gone
 	})
 }
@@ -86,34 +88,34 @@ func route(serve routeFunc, parameters ...string) http.Handler {
 func parseQuery(raw string, parameters []string) (url.Values, error) {
 	query, err := url.ParseQuery(raw)
 	if err != nil {
-		return nil, invalidf("the query is not valid: %w", err)
+		return nil, letters.Invalidf("the query is not valid: %w", err)
 	}
 	for name, values := range query {
 		switch {
 		case !slices.Contains(parameters, name):
-			return nil, invalidf("there is no parameter %.40q: this route takes %q", name, parameters)
+			return nil, letters.Invalidf("there is no parameter %.40q: this route takes %q", name, parameters)
 		case len(values) > 1:
-			return nil, invalidf("the parameter %q is given more than once", name)
+			return nil, letters.Invalidf("the parameter %q is given more than once", name)
 		case values[0] == "" && name != "after":
-			return nil, invalidf("the parameter %q is empty: give it a value, or leave it out", name)
+			return nil, letters.Invalidf("the parameter %q is empty: give it a value, or leave it out", name)
 		}
 	}
 	return query, nil
 }
 
-func statusOf(err error) int {
+func httpStatus(err error) int {
 	switch {
 	case err == nil:
 		return http.StatusOK
-	case errors.As(err, new(replayError)): // first, since a handler may return any error
+	case errors.As(err, new(letters.ReplayError)): // first, since a handler may return any error
 		return http.StatusUnprocessableEntity
-	case errors.As(err, new(invalidError)):
+	case errors.As(err, new(letters.InvalidError)):
 		return http.StatusBadRequest
 	case errors.Is(err, ErrLetterNotFound), errors.Is(err, ErrUnknownConsumer):
 		return http.StatusNotFound
 	case errors.Is(err, ErrLetterBusy):
 		return http.StatusConflict
-	case errors.Is(err, errStopping):
+	case errors.Is(err, letters.ErrStopping):
 		return http.StatusServiceUnavailable
 	case errors.Is(err, context.DeadlineExceeded):
 		return http.StatusGatewayTimeout
@@ -134,13 +136,14 @@ func (o operator) listConsumers(*http.Request, url.Values) (object, error) {
 func (o operator) steer(change func(stream, name string) error) routeFunc {
 	return func(r *http.Request, _ url.Values) (object, error) {
 		stream, name := r.PathValue("stream"), r.PathValue("name")
-		if err := checkConsumerNames(stream, name); err != nil {
+		d, err := o.client.durableByArguments(stream, name)
+		if err != nil {
 			return nil, err
 		}
 		if err := change(stream, name); err != nil {
 			return nil, err
 		}
-		return consumerObject(o.client.consumers.find(stream, name).status()), nil
+		return consumerObject(o.client.statusOf(d)), nil
 	}
 }
 
@@ -153,7 +156,7 @@ func (o operator) listLetters(r *http.Request, query url.Values) (object, error)
 	if text := query.Get("limit"); text != "" {
 		var err error
 		if limit, err = strconv.Atoi(text); err != nil || limit == 0 {
-			return nil, invalidf("the limit is %.40q: use 1 to %d", text, maxPageSize)
+			return nil, letters.Invalidf("the limit is %.40q: use 1 to %d", text, letters.MaxPageSize)
 		}
 	}
 	filter := filterOf(query)
@@ -161,16 +164,16 @@ func (o operator) listLetters(r *http.Request, query url.Values) (object, error)
 	if err != nil {
 		return nil, err
 	}
-	letters := make([]object, len(page.Letters))
+	listed := make([]object, len(page.Letters))
 	for i, l := range page.Letters {
-		letters[i] = letterObject(l)
+		listed[i] = letterObject(l)
 	}
-	body := object{"letters": letters}
+	body := object{"letters": listed}
 	if page.Next != "" {
 		body["next"] = page.Next
 	}
 	// Not an error, since the stream also holds the letters of other services.
-	if len(letters) == 0 && filter.Stream+filter.Consumer != "" && !slices.ContainsFunc(o.client.Consumers(), func(s ConsumerStatus) bool {
+	if len(listed) == 0 && filter.Stream+filter.Consumer != "" && !slices.ContainsFunc(o.client.Consumers(), func(s ConsumerStatus) bool {
 		return cmp.Or(filter.Stream, s.Stream) == s.Stream && cmp.Or(filter.Consumer, s.Name) == s.Name
 	}) {
 		body["note"] = "no consumer of this app matches either: check the names against /queue/consumers"
@@ -195,7 +198,7 @@ func (o operator) discardLetter(r *http.Request, _ url.Values) (object, error) {
 
 func (o operator) discardLetters(r *http.Request, query url.Values) (object, error) {
 	if r.ContentLength != 0 {
-		return nil, invalidf("a filter in the body would be ignored: put it in the query")
+		return nil, letters.Invalidf("a filter in the body would be ignored: put it in the query")
 	}
 	discarded, err := o.letters.DiscardAll(r.Context(), filterOf(query))
 	return object{"discarded": discarded}, err
@@ -210,7 +213,7 @@ func (o operator) replayLetter(r *http.Request, _ url.Values) (object, error) {
 
 func (o operator) replayLetters(r *http.Request, query url.Values) (object, error) {
 	if !query.Has("stream") || !query.Has("consumer") {
-		return nil, invalidf("give both the parameters stream and consumer, in the query")
+		return nil, letters.Invalidf("give both the parameters stream and consumer, in the query")
 	}
 	result, err := o.letters.ReplayAll(r.Context(), query.Get("stream"), query.Get("consumer"))
 	return object{"replayed": result.Replayed, "failed": result.Failed, "incomplete": result.Incomplete, "skipped": result.Skipped}, err

@@ -3,6 +3,7 @@ package fxqueue
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -104,12 +105,13 @@ func (o Options) withDefaults() Options {
 
 func (o Options) validate() error {
 	err := errors.Join(
-		positive("Options.ConnectTimeout (NATS_CONNECT_TIMEOUT)", o.ConnectTimeout),
-		positive("Options.PublishTimeout (QUEUE_PUBLISH_TIMEOUT)", o.PublishTimeout),
-		positive("Options.MaxPendingPublishes (QUEUE_MAX_PENDING_PUBLISHES)", o.MaxPendingPublishes),
-		positive("Options.RetryDelay (QUEUE_RETRY_DELAY)", o.RetryDelay),
-		positive("Options.MaxRetryDelay (QUEUE_MAX_RETRY_DELAY)", o.MaxRetryDelay),
+		notNegative("Options.ConnectTimeout (NATS_CONNECT_TIMEOUT)", o.ConnectTimeout),
+		notNegative("Options.PublishTimeout (QUEUE_PUBLISH_TIMEOUT)", o.PublishTimeout),
+		notNegative("Options.MaxPendingPublishes (QUEUE_MAX_PENDING_PUBLISHES)", o.MaxPendingPublishes),
+		notNegative("Options.RetryDelay (QUEUE_RETRY_DELAY)", o.RetryDelay),
+		notNegative("Options.MaxRetryDelay (QUEUE_MAX_RETRY_DELAY)", o.MaxRetryDelay),
 		checkPublicName("Options.DeadLetterStream (QUEUE_DEAD_LETTER_STREAM)", o.DeadLetterStream),
+		settings.CheckUnits("Options", o),
 	)
 	if o.Domain != "" {
 		err = errors.Join(err, checkPublicName("Options.Domain (NATS_JS_DOMAIN)", o.Domain))
@@ -120,7 +122,14 @@ func (o Options) validate() error {
 	return err
 }
 
-// fields leaves out the URL and the token, which are or may hold secrets.
+func notNegative[T int | time.Duration](field string, value T) error {
+	if value < 0 {
+		return fmt.Errorf("%s is %v: use a positive value, or leave it unset for the default", field, value)
+	}
+	return nil
+}
+
+// fields is the options for the log. It leaves out the URL and the token, which are or may hold secrets.
 func (o Options) fields() []zap.Field {
 	return []zap.Field{
 		zap.String("credentialsFile", o.CredentialsFile),

@@ -111,19 +111,6 @@ func TestCrashes(t *testing.T) {
 		wantFailures(t, s.URL(), b, 3)
 	})
 
-	t.Run("a durable with MaxDeliver gets a letter before the server gives up", func(t *testing.T) {
-		s, b := setup(t)
-		must(b.CreateConsumer(t.Context(), "ORDERS", jetstream.ConsumerConfig{
-			Durable: "billing", FilterSubject: "orders.billing.>", MaxDeliver: 3, AckWait: time.Second,
-		}))
-		d := newDeployment(t, bin, s.URL())
-		b.instruct("orders.billing.new", "poison", "exit", 0)
-		d.restartUntil(1, 2, func() bool { return d.tally("began")["poison"] > 0 && b.finished("billing") })
-		if why := b.deadLetterErrors()["poison"]; !strings.Contains(why, "the process crashed") {
-			t.Errorf("its letter says %q", why)
-		}
-	})
-
 	t.Run("without a history nothing is set aside", func(t *testing.T) {
 		s, b := setup(t)
 		d := newDeployment(t, bin, s.URL(), "QUEUE_DISABLE_HISTORY=true", "ACK_WAIT=200ms")

@@ -28,6 +28,21 @@ func (a *app) replayingAll() <-chan error {
 	})
 }
 
+// replayWith replays billing's letters as a one-off command would: with the app's options, and a mended handler.
+func (a *app) replayWith(mended handler) (fxqueue.ReplayResult, error) {
+	command := start(a.t, a.options.URL, consume(billing(mended)), options(func(o *fxqueue.Options) { *o = a.options; o.DisableConsumers = true }))
+	defer command.stop()
+	return command.client.DeadLetters().ReplayAll(a.t.Context(), "ORDERS", "billing")
+}
+
+// wantReplayed fails unless that replay succeeds with n letters, and meets no other.
+func (a *app) wantReplayed(n int, mended handler) {
+	a.t.Helper()
+	if result, err := a.replayWith(mended); result != (fxqueue.ReplayResult{Replayed: n}) || err != nil {
+		a.t.Fatalf("want %d letters replayed, got %+v: %v", n, result, err)
+	}
+}
+
 func TestALetterThatIsBeingReplayedIsLeftAlone(t *testing.T) {
 	s, b := setup(t)
 	b.storeLetters(1)
@@ -50,8 +65,7 @@ func TestReplaysAtOnceRunEachLetterOnceAndInOrder(t *testing.T) {
 	b.storeLetters(n)
 	var l ledger
 	a := start(t, s.URL(), options(patient), consume(billing(l.handle)))
-	released := usercode.Go(func() error { _, err := a.client.Replay(t.Context(), billing(l.handle)); return err })
-	for _, replay := range []<-chan error{released, a.replayingAll(), a.replayingAll()} {
+	for _, replay := range []<-chan error{a.replayingAll(), a.replayingAll(), a.replayingAll()} {
 		ok(testkit.Receive(t, replay))
 	}
 	inOrder := slices.IsSortedFunc(l.order, func(x, y string) int { return must(strconv.Atoi(x)) - must(strconv.Atoi(y)) })
@@ -102,21 +116,6 @@ func TestTheWorkDeadlineCancelsAReplayAndFailsTheStop(t *testing.T) {
 	}
 }
 
-func TestReplayStillWorksFromAStopHook(t *testing.T) {
-	s, b := setup(t)
-	b.storeLetters(2)
-	var replayed int
-	start(t, s.URL(), fx.Invoke(func(lc fx.Lifecycle, c *fxqueue.Client) {
-		lc.Append(fx.StopHook(func(ctx context.Context) (err error) {
-			replayed, err = c.Replay(ctx, billing(succeed))
-			return err
-		}))
-	})).stop()
-	if replayed != 2 {
-		t.Errorf("replayed %d", replayed)
-	}
-}
-
 func TestQuarantinedLettersAreReplayedLast(t *testing.T) {
 	s, b := setup(t)
 	must(b.CreateStream(t.Context(), deadLetters))
@@ -125,7 +124,7 @@ func TestQuarantinedLettersAreReplayedLast(t *testing.T) {
 	must(b.PublishMsg(t.Context(), crasher))
 	b.storePart(2, 1, 1, "NATS/1.0\r\n\r\nplain")
 	var l ledger
-	if n, err := start(t, s.URL()).client.Replay(t.Context(), billing(l.handle)); n != 2 || err != nil || fmt.Sprint(l.order) != "[plain crasher]" {
-		t.Errorf("replayed %d, in the order %v: %v", n, l.order, err)
+	if start(t, s.URL()).wantReplayed(2, l.handle); fmt.Sprint(l.order) != "[plain crasher]" {
+		t.Errorf("replayed in the order %v", l.order)
 	}
 }

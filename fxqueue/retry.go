@@ -1,8 +1,9 @@
 package fxqueue
 
 import (
-	"math/rand/v2"
 	"time"
+
+	"github.com/fxgrace/fxgrace/fxqueue/internal/handle"
 )
 
 // Permanent marks an error that no retry can cure, such as a malformed message.
@@ -11,7 +12,7 @@ func Permanent(err error) error {
 	if err == nil {
 		return nil
 	}
-	return permanentError{err}
+	return handle.PermanentError{Err: err}
 }
 
 // RetryAfter asks for the next attempt to come after delay, if that is positive.
@@ -20,33 +21,5 @@ func RetryAfter(err error, delay time.Duration) error {
 	if err == nil {
 		return nil
 	}
-	return delayedError{err, delay}
-}
-
-type permanentError struct{ error }
-
-func (e permanentError) Unwrap() error { return e.error }
-
-type delayedError struct {
-	error
-	delay time.Duration
-}
-
-func (e delayedError) Unwrap() error { return e.error }
-
-// hopeless says whether a message gets no further attempt after so many failures, of which err is the last.
-func (c Consumer) hopeless(failures int, err error) bool {
-	return IsPermanent(err) || c.MaxAttempts > 0 && failures >= c.MaxAttempts
-}
-
-// delay is the wait after so many failures, of which err is the last.
-func (c Consumer) delay(failures int, err error) time.Duration {
-	if asked, ok := RetryDelayOf(err); ok && asked > 0 {
-		return asked
-	}
-	d := c.MaxRetryDelay
-	if doublings := max(failures-1, 0); c.RetryDelay <= d>>doublings {
-		d = c.RetryDelay << doublings
-	}
-	return d - rand.N(d/4+1)
+	return handle.DelayedError{Err: err, Delay: delay}
 }

@@ -7,6 +7,8 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+
+	"github.com/fxgrace/fxgrace/fxqueue/internal/subject"
 )
 
 // People paste a credentials file where its path, a host or a name belongs.
@@ -25,12 +27,12 @@ func refuseCredentials(field, value string) error {
 	return fmt.Errorf("%s seems to hold credentials, so it is not shown: put them in a file, and its path in NATS_CREDS", field)
 }
 
-// checkPublicName is checkName for a setting that may have been given a secret by mistake.
+// checkPublicName is subject.CheckName for a setting that may have been given a secret by mistake.
 func checkPublicName(field, name string) error {
 	if err := refuseCredentials(field, name); err != nil {
 		return err
 	}
-	if checkName(field, name) != nil {
+	if subject.CheckName(field, name) != nil {
 		return fmt.Errorf(`%s is not valid: use 1 to 255 bytes with no space and none of . * > / \`, field)
 	}
 	return nil

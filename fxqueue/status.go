@@ -6,6 +6,8 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/fxgrace/fxgrace/fxqueue/internal/consume"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/pull"
 	"github.com/fxgrace/fxgrace/internal/event"
 	"github.com/fxgrace/fxgrace/internal/redact"
 )
@@ -49,9 +51,9 @@ type ConsumerStatus struct {
 
 // Consumers describes the app's consumers, in order of stream and name. It does not wait for the broker.
 func (c *Client) Consumers() []ConsumerStatus {
-	all := make([]ConsumerStatus, len(c.consumers.durables))
-	for i, d := range c.consumers.durables {
-		all[i] = d.status()
+	all := make([]ConsumerStatus, len(c.durables))
+	for i, d := range c.durables {
+		all[i] = c.statusOf(d)
 	}
 	return all
 }
@@ -68,34 +70,43 @@ func (c *Client) Pause(stream, name string) error {
 func (c *Client) Resume(stream, name string) error { return c.setPause(stream, name, "") }
 
 func (c *Client) setPause(stream, name, reason string) error {
-	d := c.consumers.find(stream, name)
-	if d == nil {
-		return fmt.Errorf("fxqueue: consumer %q of stream %q: %w", name, stream, ErrUnknownConsumer)
+	d, err := c.durable(stream, name)
+	if err != nil {
+		return fmt.Errorf("fxqueue: %w", err)
 	}
-	if d.pauses.set(pausedByCall, reason) {
-		d.log.Info("the consumer was paused or resumed by request", zap.Bool("paused", reason != ""))
+	if d.Feed.Pause(pull.PausedByRequest, reason) {
+		c.log.Info("the consumer was paused or resumed by request", zap.String("stream", stream), zap.String("consumer", name), zap.Bool("paused", reason != ""))
 	}
 	return nil
 }
 
-func (d *durable) status() ConsumerStatus {
-	s := ConsumerStatus{Stream: d.Stream, Name: d.Name, State: StateConsuming}
-	if info, _ := d.binding.state(); info != nil {
-		s.Lag, s.PendingAcks = info.NumPending, info.NumAckPending
+// durable finds one of the app's consumers.
+func (c *Client) durable(stream, name string) (*consume.Durable, error) {
+	for _, d := range c.durables {
+		if d.Stream == stream && d.Name == name {
+			return d, nil
+		}
 	}
-	switch fault, paused, stall := d.fault(), d.pauses.reason(), d.monitor.stall.Load(); {
-	case d.conn.options.DisableConsumers:
+	return nil, fmt.Errorf("consumer %q of stream %q: %w", name, stream, ErrUnknownConsumer)
+}
+
+// statusOf picks the one state that an operator most needs to know, since several can hold at once.
+func (c *Client) statusOf(d *consume.Durable) ConsumerStatus {
+	stats := d.Stats()
+	s := ConsumerStatus{Stream: d.Stream, Name: d.Name, State: StateConsuming, Lag: stats.Lag, PendingAcks: stats.PendingAcks}
+	switch {
+	case c.options.DisableConsumers:
 		s.State = StateDisabled
-	case event.Fired(d.conn.draining):
+	case event.Fired(c.seq.Draining()):
 		s.State = StateStopping
-	case d.binding.terms() == nil:
+	case !stats.Opened:
 		s.State = StateStarting
-	case fault != nil:
-		s.State, s.Reason = StateFailing, redact.Error(fault).Error()
-	case paused != "":
-		s.State, s.Reason = StatePaused, paused
-	case stall != nil:
-		s.State, s.Reason = StateStalled, *stall
+	case stats.Fault != nil:
+		s.State, s.Reason = StateFailing, redact.Error(stats.Fault).Error()
+	case stats.Paused != "":
+		s.State, s.Reason = StatePaused, stats.Paused
+	case stats.Stalled != "":
+		s.State, s.Reason = StateStalled, stats.Stalled
 	}
 	return s
 }

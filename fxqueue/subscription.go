@@ -6,6 +6,9 @@ import (
 	"errors"
 	"strings"
 	"time"
+
+	"github.com/fxgrace/fxgrace/fxqueue/internal/subject"
+	"github.com/fxgrace/fxgrace/internal/settings"
 )
 
 // Subscription handles core NATS messages and requests, at most once: nothing
@@ -40,11 +43,12 @@ func (s Subscription) withDefaults(o Options) Subscription {
 
 func (s Subscription) validate() error {
 	errs := []error{
-		checkSubject(s.Subject, true),
-		positive("Subscription.Workers", s.Workers),
-		positive("Subscription.MaxPending", s.MaxPending),
+		subject.Check(s.Subject, true),
+		notNegative("Subscription.Workers", s.Workers),
+		notNegative("Subscription.MaxPending", s.MaxPending),
+		settings.CheckUnits("Subscription", s),
 	}
-	if strings.ContainsFunc(s.Queue, unprintable) {
+	if strings.ContainsFunc(s.Queue, subject.Unprintable) {
 		errs = append(errs, errors.New("Subscription.Queue has a space in it"))
 	}
 	if s.Handle == nil {

@@ -33,8 +33,11 @@ const (
 	headerAttempts = "Fxgrace-Attempts"
 	headerError    = "Fxgrace-Error"
 
-	// HeaderDomain names the JetStream domain in which the message failed, if that has a name.
-	HeaderDomain = "Fxgrace-Domain"
+	// headerDomain names the JetStream domain in which the message failed, if that has a name.
+	headerDomain = "Fxgrace-Domain"
+
+	// Quarantined begins the stored error of a message that kept crashing the process.
+	Quarantined = "quarantined without being run"
 
 	versionLine  = "NATS/1.0\r\n"
 	maxErrorText = 1024
@@ -80,7 +83,7 @@ func (m Message) Split(subject, domain string, maxSize int) []*nats.Msg {
 		if domain != "" {
 			// A mirror in another domain has the same sequences and times, and its letters reach our stream too.
 			header.Set(jetstream.MsgIDHeader, id+"."+domain)
-			header.Set(HeaderDomain, domain)
+			header.Set(headerDomain, domain)
 		}
 		parts[i] = &nats.Msg{Subject: subject, Data: body, Header: header}
 	}
@@ -127,7 +130,7 @@ type partRef struct {
 // letterKey is the same for all the parts of one letter.
 func letterKey(part *jetstream.RawStreamMsg) uint64 {
 	hash := fnv.New64a()
-	_, _ = fmt.Fprintln(hash, part.Subject, part.Header.Get(headerLetter), part.Header.Get(HeaderDomain)) // a hash never fails
+	_, _ = fmt.Fprintln(hash, part.Subject, part.Header.Get(headerLetter), part.Header.Get(headerDomain)) // a hash never fails
 	return hash.Sum64()
 }
 

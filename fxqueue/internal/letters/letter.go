@@ -1,6 +1,3 @@
-// Package letters is the stored form of dead letters. It splits a message into
-// parts, and finds, joins and deletes a letter's parts in a stream. It knows
-// nothing of connections, consumers or handlers.
 package letters
 
 import (
@@ -40,8 +37,8 @@ const (
 	Foreign    State = "foreign"
 )
 
-// IncompleteProblem is the Problem of an incomplete letter.
-const IncompleteProblem = "the letter lacks some of its parts: its copy stopped halfway, and the message is still in its own stream, or a part was removed"
+// incompleteProblem is the Problem of an incomplete letter.
+const incompleteProblem = "the letter lacks some of its parts: its copy stopped halfway, and the message is still in its own stream, or a part was removed"
 
 // Letter is what fxqueue.Letter shows, and the place of each of its parts.
 type Letter struct {

@@ -87,13 +87,13 @@ func (s Scanner) describe(latest *jetstream.RawStreamMsg, parts []partRef, seenT
 	_, l, err := parsePart(latest)
 	l.stream, l.storedOn, l.parts, l.seenTo = s.Stream, latest.Subject, parts, seenTo
 	l.ID = ID{First: parts[0].Sequence, Key: letterKey(latest), incomplete: err == nil && wholeCopy(parts) == nil}
-	switch domain := latest.Header.Get(HeaderDomain); {
+	switch domain := latest.Header.Get(headerDomain); {
 	case domain != "" && domain != s.Domain:
 		l.State, l.Problem = Foreign, fmt.Sprintf("this is a copy of a letter of the JetStream domain %q, and can be replayed only there", domain)
 	case err != nil:
 		l.State, l.Problem = Unreadable, err.Error()
 	case l.ID.incomplete:
-		l.State, l.Problem = Incomplete, IncompleteProblem
+		l.State, l.Problem = Incomplete, incompleteProblem
 	default:
 		l.State = Complete
 	}

@@ -1,0 +1,214 @@
+package broker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/zap"
+
+	"github.com/fxgrace/fxgrace/fxqueue/internal/wait"
+)
+
+// Stream is a stream that the app has declared. See fxqueue.Stream.
+type Stream struct {
+	Config jetstream.StreamConfig
+	Update bool
+}
+
+// SideStream is a stream that the queue keeps for itself, beside the app's own.
+type SideStream struct {
+	// Config is what it is made with, unless the app has declared a stream of that name.
+	Config jetstream.StreamConfig
+	// Source is the stream whose number of replicas it takes.
+	Source string
+	// BytesIfRequired is its size in an account that demands one. With zero it is not made there.
+	BytesIfRequired int64
+}
+
+// ErrMissing marks a denial that came after the stream was found not to exist.
+// After any other denial the stream may well be there.
+var ErrMissing = errors.New("is missing")
+
+// Stream looks a stream up. Pass the result to the API's methods, and call none of its own but CachedInfo.
+func (a API) Stream(ctx context.Context, name string) (jetstream.Stream, error) {
+	return call(ctx, a, func(ctx context.Context) (jetstream.Stream, error) { return a.link.js.Stream(ctx, name) }, apiSubject("STREAM.INFO", name))
+}
+
+// EnsureDeclared makes a stream that the app has declared, if it is missing. It does nothing for any other.
+func (a API) EnsureDeclared(ctx context.Context, name string) (err error) {
+	if config, ok := a.link.declared(name); ok {
+		_, err = a.ensure(ctx, config)
+	}
+	return err
+}
+
+// ensure makes a stream if it is missing, and never changes one.
+func (a API) ensure(ctx context.Context, config jetstream.StreamConfig) (jetstream.Stream, error) {
+	if stream, err := a.Stream(ctx, config.Name); !errors.Is(err, jetstream.ErrStreamNotFound) {
+		return stream, err
+	}
+	return a.create(ctx, config)
+}
+
+// EnsureSide makes a side stream if it is missing, and never changes one.
+func (a API) EnsureSide(ctx context.Context, side SideStream) (jetstream.Stream, error) {
+	name := side.Config.Name
+	stream, err := a.Stream(ctx, name)
+	if !errors.Is(err, jetstream.ErrStreamNotFound) {
+		return stream, err
+	}
+	if stream, err = a.createSide(ctx, side); IsDenied(err) {
+		err = fmt.Errorf("stream %q %w: create it with the subject %[1]s.>, or let us: %[3]w", name, ErrMissing, err)
+	}
+	return stream, err
+}
+
+func (a API) createSide(ctx context.Context, side SideStream) (jetstream.Stream, error) {
+	if config, ok := a.link.declared(side.Config.Name); ok {
+		return a.create(ctx, config)
+	}
+	source, err := a.Stream(ctx, side.Source)
+	if err != nil {
+		return nil, err
+	}
+	side.Config.Replicas = source.CachedInfo().Config.Replicas
+	stream, err := a.create(ctx, side.Config)
+	if HasCode(err, CodeMaxBytesRequired) && side.BytesIfRequired > 0 {
+		side.Config.MaxBytes = side.BytesIfRequired
+		return a.create(ctx, side.Config)
+	}
+	return stream, err
+}
+
+func (a API) create(ctx context.Context, config jetstream.StreamConfig) (jetstream.Stream, error) {
+	stream, err := call(ctx, a, func(ctx context.Context) (jetstream.Stream, error) {
+		return a.link.js.CreateStream(ctx, config)
+	}, apiSubject("STREAM.CREATE", config.Name))
+	if errors.Is(err, jetstream.ErrStreamNameAlreadyInUse) {
+		return a.Stream(ctx, config.Name) // another replica was faster
+	}
+	if err == nil {
+		a.link.log.Info("made a missing stream", zap.String("stream", config.Name))
+	}
+	return stream, err
+}
+
+func (a API) createOrUpdate(ctx context.Context, config jetstream.StreamConfig) (jetstream.Stream, error) {
+	return call(ctx, a, func(ctx context.Context) (jetstream.Stream, error) {
+		return a.link.js.CreateOrUpdateStream(ctx, config)
+	}, apiSubject("STREAM.CREATE", config.Name), apiSubject("STREAM.UPDATE", config.Name))
+}
+
+// StreamDomain returns the JetStream domain of a stream, which is empty if it has
+// no name. It need not be the connected server's, which can forward an account's calls.
+func (a API) StreamDomain(ctx context.Context, name string) (string, error) {
+	answer, err := a.raw(ctx, "STREAM.INFO."+name, nil) // nats.go leaves the field out of its StreamInfo
+	return answer.Domain, err
+}
+
+// CountBySubject returns how many messages a stream holds on each subject that matches filter.
+func (a API) CountBySubject(ctx context.Context, name, filter string) (map[string]uint64, error) {
+	return call(ctx, a, func(ctx context.Context) (map[string]uint64, error) {
+		stream, err := a.link.js.Stream(ctx, name)
+		if err != nil {
+			return nil, err
+		}
+		info, err := stream.Info(ctx, jetstream.WithSubjectFilter(filter))
+		if err != nil {
+			return nil, err
+		}
+		return info.State.Subjects, nil
+	}, apiSubject("STREAM.INFO", name))
+}
+
+// Account returns the account's use of JetStream, and its limits.
+func (a API) Account(ctx context.Context) (*jetstream.AccountInfo, error) {
+	return call(ctx, a, func(ctx context.Context) (*jetstream.AccountInfo, error) { return a.link.js.AccountInfo(ctx) }, apiSubject("INFO"))
+}
+
+// GetMsg reads the message at a sequence, or with a subject in the options the first from there on.
+func (a API) GetMsg(ctx context.Context, stream jetstream.Stream, sequence uint64, options ...jetstream.GetMsgOpt) (*jetstream.RawStreamMsg, error) {
+	return call(ctx, a, func(ctx context.Context) (*jetstream.RawStreamMsg, error) {
+		return stream.GetMsg(ctx, sequence, options...)
+	}, getSubjects(stream)...)
+}
+
+// LastMsg reads the newest message on a subject.
+func (a API) LastMsg(ctx context.Context, stream jetstream.Stream, subject string) (*jetstream.RawStreamMsg, error) {
+	return call(ctx, a, func(ctx context.Context) (*jetstream.RawStreamMsg, error) {
+		return stream.GetLastMsgForSubject(ctx, subject)
+	}, getSubjects(stream)...)
+}
+
+// getSubjects are the subjects of a read. nats.go chooses among them by the stream's AllowDirect.
+func getSubjects(stream jetstream.Stream) []string {
+	name := stream.CachedInfo().Config.Name
+	return []string{apiSubject("STREAM.MSG.GET", name), apiSubject("DIRECT.GET", name), apiSubject("DIRECT.GET", name, ">")}
+}
+
+// DeleteMsg removes the message at a sequence.
+func (a API) DeleteMsg(ctx context.Context, stream jetstream.Stream, sequence uint64) error {
+	_, err := call(ctx, a, func(ctx context.Context) (struct{}, error) {
+		return struct{}{}, stream.DeleteMsg(ctx, sequence)
+	}, apiSubject("STREAM.MSG.DELETE", stream.CachedInfo().Config.Name))
+	return err
+}
+
+func (l *Link) declared(name string) (jetstream.StreamConfig, bool) {
+	for _, s := range l.config.Streams {
+		if s.Config.Name == name {
+			return s.Config, true
+		}
+	}
+	return jetstream.StreamConfig{}, false
+}
+
+// openStreams makes or updates the declared streams, at the start.
+func (l *Link) openStreams(ctx context.Context) error {
+	for _, s := range l.config.Streams {
+		open := l.StartAPI().ensure
+		if s.Update {
+			open = l.StartAPI().createOrUpdate
+		}
+		stream, err := open(ctx, s.Config)
+		if err != nil {
+			return fmt.Errorf("stream %q: %w", s.Config.Name, Explain(err))
+		}
+		has := stream.CachedInfo().Config.Subjects
+		if slices.ContainsFunc(s.Config.Subjects, func(subject string) bool { return !slices.Contains(has, subject) }) {
+			l.log.Warn("the stream exists with other subjects, and keeps them; set Stream.Update to change it",
+				zap.String("stream", s.Config.Name), zap.Strings("has", has), zap.Strings("declared", s.Config.Subjects))
+		}
+	}
+	return nil
+}
+
+// watchStreams makes a declared stream again if it has vanished, until ctx ends.
+// While it cannot, Check fails.
+func (l *Link) watchStreams(ctx context.Context) {
+	for wait.Sleep(ctx, l.config.Timers.WatchStreams) {
+		var errs []error
+		for _, s := range l.config.Streams {
+			if _, err := l.API(Policy{}).ensure(ctx, s.Config); err != nil {
+				errs = append(errs, fmt.Errorf("stream %q: %w", s.Config.Name, err))
+			}
+		}
+		err := errors.Join(errs...)
+		// An outage has its own line in the log and its own way into the check.
+		if errors.Is(err, ErrDisconnected) || ctx.Err() != nil {
+			err = nil
+		}
+		if was := load(&l.streamErr); err != nil && was == nil {
+			l.log.Error("a declared stream is unavailable", zap.Error(err))
+		}
+		l.streamErr.Store(&err)
+	}
+}
+
+// WarnOfLoss logs a setting of a stream or a durable that can lose messages.
+func WarnOfLoss(log *zap.Logger, setting, effect string) {
+	log.Warn("a setting on the server can lose messages", zap.String("setting", setting), zap.String("effect", effect))
+}

@@ -1,0 +1,154 @@
+package history
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/fxgrace/fxgrace/fxqueue/internal/broker"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/wait"
+)
+
+// Config describes a History.
+type Config struct {
+	// Stream names the stream of records, and is the first token of their subjects.
+	Stream string
+	// Disabled keeps no records, and makes no stream.
+	Disabled bool
+	// Timeout is how long a call is retried while the link is up.
+	Timeout time.Duration
+	// Stopping is closed when the app's stop begins. No message waits to run alone after that.
+	Stopping <-chan struct{}
+	Log      *zap.Logger
+	Timers   Timers
+}
+
+// Timers are the history's fixed waits. Only tests change them.
+type Timers struct {
+	// Reopen is how long an unusable stream is left alone.
+	Reopen time.Duration
+	// Unmark is how long a stop that is past its deadline waits to record that it was no crash.
+	Unmark time.Duration
+	// IsolationWait is how long a suspect waits for any one other suspect, and for
+	// the running handlers. It runs beside those handlers that are left.
+	IsolationWait time.Duration
+	// IsolationLimit is how long a running suspect keeps other handlers waiting.
+	IsolationLimit time.Duration
+}
+
+// DefaultTimers returns the timers of a real app.
+func DefaultTimers() Timers {
+	return Timers{Reopen: 10 * time.Second, Unmark: 500 * time.Millisecond, IsolationWait: 10 * time.Second, IsolationLimit: 30 * time.Second}
+}
+
+// History is shared by all the consumers of an app, because a crash takes them all down.
+type History struct {
+	link      *broker.Link
+	config    Config
+	store     *store
+	cache     cache
+	isolation *isolation
+	open      sync.Once
+	tasks     wait.Group
+}
+
+// New returns a history whose stream is not yet open.
+func New(link *broker.Link, config Config) *History {
+	return &History{link: link, config: config, store: newStore(link, config), isolation: newIsolation(config.Timers)}
+}
+
+// Open finds or makes the stream in the background, with as many replicas as the
+// stream source. Calls that need it wait for that. Only the first Open does anything.
+func (h *History) Open(source string) {
+	if h.config.Disabled {
+		return
+	}
+	h.open.Do(func() {
+		h.link.Go(func(ctx context.Context) { h.store.maintain(ctx, source) })
+		h.tasks.Go(func() { <-h.store.opened }) // so that an early stop lets the stream be made
+	})
+}
+
+// Wait says whether the history's calls in the background had ended before ctx did.
+func (h *History) Wait(ctx context.Context) bool { return h.tasks.Wait(ctx) }
+
+// Consumer is what the history needs to know about one consumer.
+type Consumer struct {
+	Stream, Name string
+	// MaxAttempts is how many failures end a message, if it is positive.
+	MaxAttempts int
+	// HungAfter, if positive, is how long a handler must have run for a stop
+	// that abandons it to count as its crash. Set it if such a handler stops the app.
+	HungAfter time.Duration
+}
+
+// Tracker is one consumer's view of the history.
+type Tracker struct {
+	history  *History
+	consumer Consumer
+}
+
+// Track returns the tracker of a consumer.
+func (h *History) Track(c Consumer) *Tracker { return &Tracker{h, c} }
+
+// Message identifies one delivery of a message.
+type Message struct {
+	Sequence   uint64 // in its stream
+	Stored     uint64 // when, in Unix nanoseconds
+	Deliveries int    // the server's count, this one included
+}
+
+// Expect begins to read the record of a message that has just arrived, so that
+// Begin need not keep a worker waiting. It does not block, and may be left out.
+func (t *Tracker) Expect(m Message) {
+	if t.hasPast(m) {
+		t.lookUp(m)
+	}
+}
+
+// Begin returns the attempt for a delivery, and the verdict on how to run it. It
+// waits for the server only if the message has been delivered before.
+func (t *Tracker) Begin(ctx context.Context, m Message) Attempt {
+	a := Attempt{tracker: t, message: m, stored: storedRecord{record: withoutHistory(m.Deliveries)}}
+	if !t.hasPast(m) {
+		return a
+	}
+	past := t.lookUp(m)
+	t.history.cache.remove(t.subject(m))
+	if !wait.For(ctx, past.done) || !past.ok {
+		return a
+	}
+	a.stored.sequence = past.found.sequence
+	a.stored.record, a.Verdict = past.found.redelivered(m.Deliveries)
+	// A message whose retries are further apart than a record lives must still come to an end.
+	if a.stored.sequence == 0 && m.Deliveries > t.consumer.MaxAttempts && t.history.store.mayHaveExpired(time.Unix(0, int64(m.Stored))) {
+		a.stored.Failures = m.Deliveries - 1
+	}
+	return a
+}
+
+func (t *Tracker) hasPast(m Message) bool { return m.Deliveries > 1 && !t.history.config.Disabled }
+
+// lookUp returns the read of a delivery's record, which it begins unless the cache has it.
+func (t *Tracker) lookUp(m Message) *lookup {
+	h, subject := t.history, t.subject(m)
+	if past := h.cache.get(subject); past != nil && past.delivery == m.Deliveries {
+		return past
+	}
+	past := &lookup{delivery: m.Deliveries, done: make(chan struct{})}
+	h.cache.put(subject, past)
+	h.tasks.Go(func() {
+		defer close(past.done)
+		past.found, past.ok = h.store.read(h.link.Context(), subject)
+	})
+	return past
+}
+
+// subject is where a message's record is kept. The time that the message was
+// stored tells it from one of an earlier stream with the same name.
+func (t *Tracker) subject(m Message) string {
+	return fmt.Sprintf("%s.%s.%s.%d.%d", t.history.config.Stream, t.consumer.Stream, t.consumer.Name, m.Sequence, m.Stored)
+}

@@ -1,0 +1,198 @@
+package letters
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/zap"
+
+	"github.com/fxgrace/fxgrace/fxqueue/internal/subject"
+)
+
+// Limits on the letters in one page of a list.
+const (
+	defaultPageSize = 100
+	MaxPageSize     = 1000
+)
+
+// InvalidError is a mistake in a call's arguments. The call has changed nothing.
+type InvalidError struct{ error }
+
+// Invalidf formats an InvalidError.
+func Invalidf(format string, args ...any) error { return InvalidError{fmt.Errorf(format, args...)} }
+
+// Filter is fxqueue.LetterFilter, which documents it.
+type Filter struct {
+	Stream, Consumer string
+	State            State
+}
+
+func (f Filter) validate() error {
+	var errs []error
+	if f.Stream != "" {
+		errs = append(errs, subject.CheckArgument("the stream", f.Stream))
+	}
+	if f.Consumer != "" {
+		errs = append(errs, subject.CheckArgument("the consumer", f.Consumer))
+	}
+	if !slices.Contains([]State{"", Complete, Incomplete, Unreadable, Foreign}, f.State) {
+		errs = append(errs, fmt.Errorf("the state is %.40q: use complete, incomplete, unreadable or foreign", f.State))
+	}
+	return errors.Join(errs...)
+}
+
+func (f Filter) selects(state State) bool {
+	return state == f.State || f.State == "" && state != Foreign
+}
+
+// List returns a page of letters without their headers and data, and what to list
+// after for the next page, if there is one. A limit of zero means 100.
+func (s *Store) List(ctx context.Context, filter Filter, after string, limit int) (page []Letter, next string, err error) {
+	if limit = cmp.Or(limit, defaultPageSize); limit < 0 || limit > MaxPageSize {
+		return nil, "", Invalidf("the limit is %d: use 1 to %d", limit, MaxPageSize)
+	}
+	var afterPage string
+	err = s.each(ctx, filter, after, func(l Letter, cursor *Cursor) (more bool, err error) {
+		if len(page) == limit {
+			next = afterPage // only now do we know that there is a next page
+			return false, nil
+		}
+		if page = append(page, l); len(page) == limit {
+			afterPage = cursor.Encode()
+		}
+		return true, nil
+	})
+	if err != nil {
+		return nil, "", err
+	}
+	return page, next, nil
+}
+
+// Get returns a letter with its headers and data.
+func (s *Store) Get(ctx context.Context, id string) (Letter, error) {
+	l, err := s.find(ctx, id)
+	if err != nil {
+		return l, err
+	}
+	return l.Read(ctx)
+}
+
+// Discard deletes a letter for good.
+func (s *Store) Discard(ctx context.Context, id string) error {
+	l, err := s.find(ctx, id)
+	if err != nil {
+		return err
+	}
+	return s.discard(ctx, l)
+}
+
+// DiscardAll deletes the letters that filter selects, except those that are busy.
+// It refuses a filter that could select the complete letters of several consumers.
+func (s *Store) DiscardAll(ctx context.Context, filter Filter) (discarded int, err error) {
+	if filter.selects(Complete) && (filter.Stream == "" || filter.Consumer == "") {
+		return 0, Invalidf("name a stream and a consumer, or the state incomplete, unreadable or foreign")
+	}
+	err = s.each(ctx, filter, "", func(l Letter, _ *Cursor) (more bool, err error) {
+		if err = s.discard(ctx, l); err == nil {
+			discarded++
+		} else if !errors.Is(err, ErrBusy) {
+			return false, err
+		}
+		return true, nil
+	})
+	return discarded, err
+}
+
+func (s *Store) discard(ctx context.Context, l Letter) error {
+	release, _ := s.claims.take(l.ID.Key)
+	if release == nil {
+		return ErrBusy
+	}
+	defer release()
+	if err := l.Delete(ctx); err != nil {
+		return err
+	}
+	s.config.Log.Info("discarded a dead letter", l.fields()...)
+	return nil
+}
+
+// each visits the letters that filter selects, from the place that after encodes. The cursor is just past the letter.
+func (s *Store) each(ctx context.Context, filter Filter, after string, visit func(Letter, *Cursor) (more bool, err error)) error {
+	cursor, err := ParseCursor(after, s.subject(filter.Stream, filter.Consumer))
+	if err = cmp.Or(filter.validate(), err); err != nil {
+		return InvalidError{err}
+	}
+	scanner, err := s.scanner(ctx)
+	if err == nil {
+		err = scanner.Each(ctx, &cursor, func(l Letter) (more bool, err error) {
+			if !filter.selects(l.State) {
+				return true, nil
+			}
+			return visit(l, &cursor)
+		})
+	}
+	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		return nil // no consumer has run yet
+	}
+	return err
+}
+
+func (s *Store) find(ctx context.Context, text string) (Letter, error) {
+	id, err := ParseID(text)
+	if err != nil {
+		return Letter{}, InvalidError{err}
+	}
+	scanner, err := s.scanner(ctx)
+	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		err = ErrNotFound
+	}
+	if err != nil {
+		return Letter{}, err
+	}
+	return scanner.Find(ctx, id)
+}
+
+// scanner reads the letters that are stored now.
+func (s *Store) scanner(ctx context.Context) (scanner Scanner, err error) {
+	stream, err := s.required.Stream(ctx, s.config.Stream)
+	if err == nil {
+		scanner.Stream, scanner.End = serverStream{s, stream}, stream.CachedInfo().State.LastSeq
+		scanner.Domain, err = s.domain(ctx)
+	}
+	if err != nil {
+		return scanner, fmt.Errorf("stream %q: %w", s.config.Stream, err)
+	}
+	return scanner, nil
+}
+
+// serverStream is the Stream on the server.
+type serverStream struct {
+	store  *Store
+	stream jetstream.Stream
+}
+
+func (s serverStream) Get(ctx context.Context, sequence uint64, options ...jetstream.GetMsgOpt) (*jetstream.RawStreamMsg, error) {
+	return s.store.required.GetMsg(ctx, s.stream, sequence, options...)
+}
+
+func (s serverStream) Put(ctx context.Context, part *nats.Msg) error {
+	_, err := s.store.publish(ctx, part)
+	return err
+}
+
+func (s serverStream) Delete(ctx context.Context, sequence uint64) error {
+	return s.store.required.DeleteMsg(ctx, s.stream, sequence)
+}
+
+// fields names the letter in a log record.
+func (l Letter) fields() []zap.Field {
+	return []zap.Field{
+		zap.String("stream", l.Stream), zap.String("consumer", l.Consumer), zap.String("letter", l.ID.String()),
+		zap.String("subject", l.Subject), zap.Uint64("sequence", l.Sequence),
+	}
+}

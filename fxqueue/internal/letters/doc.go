@@ -1,0 +1,16 @@
+// Package letters keeps dead letters: copies of the messages that a consumer has
+// given up on. A [Store] writes, lists and discards them, and a [Replayer] gives
+// them to a handler again. The package does not decide which messages become
+// letters, and never touches the original.
+//
+// A letter is one or more parts in an ordinary stream, since a message of the
+// largest size leaves no room for our headers. format.go has the stored format,
+// which users keep for ever. There is no index: a [Scanner] reads the parts in
+// order and joins them, and a letter's [ID] is the place of its first part.
+//
+// # Locks and goroutines
+//
+// The only lock guards the claims, by which one call at a time in this process
+// has a letter. Each replayed letter runs on a goroutine of its own, which its
+// caller waits for, and which [Replayer.Drain] waits for or reports.
+package letters

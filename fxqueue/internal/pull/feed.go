@@ -1,0 +1,191 @@
+package pull
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/fxgrace/fxgrace/fxqueue/internal/broker"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/ledger"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/wait"
+)
+
+// Feed is one replica's share of a durable. Its life has these steps, in order:
+//
+//	Reserve  before the app's own start hooks, for a durable that must exist by then
+//	Open     all that can fail
+//	Start    pulling begins; it ends by itself when Config.Stopping is closed
+//	Drain    waits for the messages in hand, until the work deadline
+//	Sweep    hands back those that no worker has, and counts the rest
+//	Finish   just before the link closes; reports what may be stranded
+//
+// Pause, Status and Unconfirmed may be called at any time, from any goroutine.
+type Feed struct {
+	link   *broker.Link
+	config *Config
+
+	monitor *monitor
+	source  *source
+	inbox   *inbox
+	puller  *puller
+	pauses  *pauses
+	acks    *acker
+	binding *binding
+	ledger  *ledger.Ledger[Message]
+
+	stopSource context.CancelFunc // set by Start
+}
+
+// New returns a feed that has not yet spoken to the server.
+func New(link *broker.Link, config Config) *Feed {
+	c := &config
+	f := &Feed{link: link, config: c, monitor: &monitor{config: c}, puller: newPuller(link, c)}
+	f.ledger = ledger.New[Message](2 * (c.Workers + MaxAhead))
+	f.binding = &binding{link: link, config: c, ledger: f.ledger, wanted: make(chan struct{}, 1), looked: make(chan struct{})}
+	f.acks = &acker{link: link, config: c, ledger: f.ledger, binding: f.binding}
+	f.pauses = &pauses{ledger: f.ledger, changed: make(chan struct{}, 1)}
+	f.inbox = &inbox{config: c, binding: f.binding, ledger: f.ledger, acks: f.acks, puller: f.puller, filter: c.Durable.ownFilter()}
+	f.source = &source{
+		link: link, config: c, binding: f.binding, ledger: f.ledger, acks: f.acks, puller: f.puller, pauses: f.pauses, stopped: make(chan struct{}),
+	}
+	return f
+}
+
+// Reserve makes a missing durable now if it would miss what is published before it
+// exists: its stream keeps only what a consumer waits for, or it takes only new messages.
+func (f *Feed) Reserve(ctx context.Context) error { return broker.Explain(f.binding.reserve(ctx)) }
+
+// Open finds, makes or updates the durable, and refuses one that cannot be
+// consumed safely. It asks for no message yet.
+func (f *Feed) Open(ctx context.Context) error {
+	if err := f.binding.bind(ctx, f.link.StartAPI(), f.config.Durable.Update); err != nil {
+		return broker.Explain(err)
+	}
+	f.observe()
+	// This is only for warnings, and the app may lack the right to look.
+	if stream, err := f.link.API(broker.Policy{}).Stream(ctx, f.config.Durable.Stream); err == nil {
+		info, _ := f.binding.state()
+		auditStream(f.config.Log, stream.CachedInfo().Config, info.Config)
+	}
+	f.watchRights()
+	return f.inbox.subscribe(f.link.Conn())
+}
+
+// watchRights lasts as long as the link. A denied pull or ack gets no answer but this.
+func (f *Feed) watchRights() {
+	f.link.OnDeniedPublish(f.puller.right, func(e *broker.DeniedError) { f.puller.fail(e) })
+	// An ack's subject has one of two forms: with or without a domain and an account.
+	for _, prefix := range []string{"$JS.ACK.", "$JS.ACK.*.*."} {
+		f.link.OnDeniedPublish(prefix+f.config.Durable.Stream+"."+f.config.Durable.Name+".>", func(e *broker.DeniedError) {
+			if e.OfPublish() && f.acks.denied.CompareAndSwap(nil, e) {
+				wait.Signal(f.pauses.changed)
+				f.binding.lookSoon() // which has the monitor log it
+			}
+		})
+	}
+}
+
+// Start begins to pull, within the feed's share of a budget that all the app's feeds have in common.
+func (f *Feed) Start(budget Budget) {
+	var pulling context.Context
+	pulling, f.stopSource = context.WithCancel(f.link.Context())
+	f.link.Go(func(context.Context) { f.source.run(pulling, budget) })
+	f.link.Go(f.acks.run)
+	f.link.Go(func(ctx context.Context) { f.binding.watch(ctx, f.observe) })
+}
+
+// Next waits for a message that may start. It returns false if there is none by the time that ctx ends.
+func (f *Feed) Next(ctx context.Context) (Delivery, bool) {
+	for {
+		if m, entry := f.ledger.Start(); entry != nil {
+			return Delivery{Message: m, entry: entry, acks: f.acks}, true
+		}
+		if !wait.For(ctx, f.ledger.Startable()) {
+			return Delivery{}, false
+		}
+	}
+}
+
+// RecordPace takes the time that a handler took. The feed buffers less for slower handlers.
+func (f *Feed) RecordPace(took time.Duration) { f.source.pace.add(took) }
+
+// Pause pauses the feed for a reason, or with an empty one lifts that cause's pause.
+// While any cause holds, no message starts, and those in the buffer are handed back.
+func (f *Feed) Pause(cause PauseCause, reason string) (changed bool) {
+	return f.pauses.set(cause, reason)
+}
+
+// Drain returns once the last pull has ended and every message in hand is settled,
+// or when ctx ends. No message starts after that. Acks are still confirmed, and
+// late messages handed back, until the link closes.
+func (f *Feed) Drain(ctx context.Context) {
+	wait.For(ctx, f.source.stopped)
+	f.stopSource()
+	f.ledger.Close()
+}
+
+// Sweep follows Drain, once the workers have been told to give up. It waits for
+// outcomes that are being stored, until ctx ends. It then hands back the messages
+// that no worker has, and counts those and the ones that are still unsettled.
+func (f *Feed) Sweep(ctx context.Context) (handedBack, unsettled int) {
+	wait.Until(ctx, func() bool { return f.ledger.Backlog().Settling == 0 })
+	back, handedBack, unsettled := f.ledger.Sweep()
+	var delay time.Duration
+	if open, _ := f.puller.state(); open {
+		delay = f.config.Timers.Expiry // or our own pull would bring them straight back
+	}
+	f.acks.nak(delay, back...)
+	return handedBack, unsettled
+}
+
+// Finish waits for a pull that outlasted Drain. It returns an error for each reason
+// to think that the server takes messages to be with us, so that they wait for its AckWait.
+func (f *Feed) Finish(ctx context.Context) (errs []error) {
+	wait.Until(ctx, func() bool { open, _ := f.puller.state(); return !open })
+	if f.ledger.Backlog().Busy() == 0 {
+		f.source.unpin(ctx)
+	}
+	if open, lost := f.puller.state(); open || lost {
+		errs = append(errs, fmt.Errorf("%w, so any messages that it took wait for AckWait", errUnanswered))
+	}
+	if n := f.source.unconfirmed.Load(); n > 0 {
+		errs = append(errs, fmt.Errorf("the server did not confirm that %d messages were handed back, so they may wait for AckWait", n))
+	}
+	return errs
+}
+
+// Unconfirmed counts the acks that the server has yet to confirm.
+func (f *Feed) Unconfirmed() int { return f.ledger.Unconfirmed() }
+
+// Status is a snapshot of a feed.
+type Status struct {
+	Opened  bool   // it has found its durable at least once
+	Fault   error  // what keeps this replica from consuming, or nil
+	Paused  string // the reasons, or empty
+	Stalled string // why the server holds messages back from every replica, or empty
+
+	// Lag and PendingAcks are the server's counts at the last look, for all replicas.
+	Lag         uint64
+	PendingAcks int
+}
+
+// Status does not wait for the server.
+func (f *Feed) Status() Status {
+	info, lookFault := f.binding.state()
+	s := Status{Opened: f.binding.terms() != nil, Fault: cmp.Or(f.acks.denial(), lookFault, f.source.pullFault()), Paused: f.pauses.reason()}
+	if stall := f.monitor.stall.Load(); stall != nil {
+		s.Stalled = *stall
+	}
+	if info != nil {
+		s.Lag, s.PendingAcks = info.NumPending, info.NumAckPending
+	}
+	return s
+}
+
+// observe shows the monitor what the last look found.
+func (f *Feed) observe() {
+	info, _ := f.binding.state()
+	s := f.Status()
+	f.monitor.observe(info, s.Fault, f.ledger.Backlog().Busy() == 0 && s.Paused == "")
+}

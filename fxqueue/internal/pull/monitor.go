@@ -1,0 +1,86 @@
+package pull
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/zap"
+
+	"github.com/fxgrace/fxgrace/fxqueue/internal/broker"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/subject"
+)
+
+// stallForgotten is how long a stall must be over before its return is logged again.
+const stallForgotten = time.Minute
+
+// monitor logs, once each, what the binding's looks show to be wrong with a
+// durable. Only one goroutine at a time calls observe.
+type monitor struct {
+	config *Config
+	stall  atomic.Pointer[string] // why the server holds messages back from every replica, or nil
+
+	findings    []finding
+	fault       string
+	position    uint64    // the newest sequence that the server has delivered
+	fullSince   time.Time // at that position; zero unless MaxAckPending is reached
+	loggedStall string
+	lastStalled time.Time
+}
+
+// observe takes the result of a look. info is nil if the durable is missing, and
+// starved says that this replica wants messages and has none.
+func (m *monitor) observe(info *jetstream.ConsumerInfo, fault error, starved bool) {
+	if fault == nil {
+		m.fault = ""
+	} else if fault.Error() != m.fault && !errors.Is(fault, broker.ErrDisconnected) { // an outage has its own line in the log
+		m.fault = fault.Error()
+		m.config.Log.Warn("consuming was interrupted", zap.Error(fault))
+	}
+	if info == nil {
+		m.stall.Store(nil)
+		return
+	}
+	found := audit(m.config.Durable, info.Config)
+	for _, f := range found {
+		if !slices.Contains(m.findings, f) {
+			f.log(m.config.Log, m.config.Durable.Update)
+		}
+	}
+	m.findings = found
+
+	stall := m.findStall(info, starved)
+	if stall == "" {
+		m.stall.Store(nil)
+		return
+	}
+	m.stall.Store(&stall)
+	if stall != m.loggedStall || time.Since(m.lastStalled) > stallForgotten {
+		m.config.Log.Error("the consumer is stalled on every replica", zap.String("reason", stall), zap.Uint64("lag", info.NumPending))
+	}
+	m.loggedStall, m.lastStalled = stall, time.Now()
+}
+
+// findStall says why the server holds messages back from every replica, or returns "".
+func (m *monitor) findStall(info *jetstream.ConsumerInfo, starved bool) string {
+	limit := info.Config.MaxAckPending
+	switch full := limit > 0 && info.NumAckPending >= limit && info.NumPending > 0; {
+	case !full:
+		m.fullSince = time.Time{}
+	case m.fullSince.IsZero() || info.Delivered.Stream != m.position:
+		m.fullSince, m.position = time.Now(), info.Delivered.Stream
+	}
+	switch filter := subject.FilterOf(info.Config); {
+	case !m.config.Durable.ownFilter().Overlaps(filter):
+		return fmt.Sprintf("the durable's filter has been changed to %q, which passes none of this app's subjects: give each app its own Consumer.Name", filter)
+	case info.Paused:
+		return "the durable is paused on the server: resume it there"
+	case !m.fullSince.IsZero() && time.Since(m.fullSince) >= m.config.Timers.Stalled && (starved || m.stall.Load() != nil):
+		return fmt.Sprintf("all %d places of MaxAckPending are taken by messages that wait for a retry or are with another replica: "+
+			"mend what fails or, unless the limit is there to keep order, raise it on the server or with Consumer.Update", limit)
+	}
+	return ""
+}
