@@ -1,6 +1,6 @@
 // Package redact keeps credentials out of logs and errors. It masks the forms that it
-// can recognise in any text, such as the password in a URL, and is a safety net: a secret
-// with no telling form passes through.
+// can recognise in any text, such as the password and the query's values in a URL, and is a
+// safety net: a secret with no telling form passes through.
 package redact
 
 import (
@@ -46,8 +46,31 @@ var (
 	webUserinfo = regexp.MustCompile(`^[^@]*@(?:[^/]*@)?`)
 )
 
+// urlWithQuery matches a URL or a path that has a query, or parameters in its fragment. In
+// quotes, as net/http's errors have it, the query may hold spaces. Elsewhere it ends at a
+// space, less the punctuation of the sentence around it.
+var urlWithQuery = regexp.MustCompile(`"\w+://[^\s"?#]*\?(?:[^"\\\n]|\\.)+` +
+	`|/[^\s"?#]*(?:\?|#\w+=)[^\s"]*[^\s".,:;)'\\]`)
+
+// text masks queries last, since a "?" may also be part of a password.
 func text(s string) string {
-	return secrets.ReplaceAllString(urlWithAt.ReplaceAllStringFunc(s, maskURLs), "${2}${3}"+mask+"${1}")
+	s = urlWithAt.ReplaceAllStringFunc(s, maskURLs)
+	s = secrets.ReplaceAllString(s, "${2}${3}"+mask+"${1}")
+	return urlWithQuery.ReplaceAllStringFunc(s, maskQuery)
+}
+
+// maskQuery masks every value, since APIs give their keys all kinds of names.
+func maskQuery(url string) string {
+	start := strings.IndexAny(url, "?#") + 1
+	parameters := strings.Split(url[start:], "&")
+	for i, parameter := range parameters {
+		if name, value, _ := strings.Cut(parameter, "="); strings.Trim(value, "=") != "" {
+			parameters[i] = name + "=" + mask
+		} else {
+			parameters[i] = mask // a bare token, perhaps with base64's padding
+		}
+	}
+	return url[:start] + strings.Join(parameters, "&")
 }
 
 // maskURLs masks each URL in a word, which may be a list or have one in its query.

@@ -18,10 +18,10 @@ func TestCredentialsAreMasked(t *testing.T) {
 		"postgres://u:a://b@db/x":                                       "postgres://***@db/x",
 		"https://u:p@w@shop/users/bob@example.com":                      "https://***@shop/users/bob@example.com",
 		"https://u:p/w@shop/":                                           "https://***@shop/",
-		"https://shop:8443/go?to=redis://:pw@cache":                     "https://shop:8443/go?to=redis://***@cache",
+		"https://shop:8443/go?to=redis://:pw@cache":                     "https://shop:8443/go?to=***",
 		"open app:pw@tcp(db:3306)/orders":                               "open ***@tcp(db:3306)/orders",
 		`user=u Password = 'a b' password="c d"`:                        `user=u Password = *** password=***`,
-		"redis://db?password=pw&db=1":                                   "redis://db?password=***&db=1",
+		"redis://db?password=pw&db=1":                                   "redis://db?password=***&db=***",
 		"open eyJ0eXAiOiJK.eyJqdGkiOiJB.c2ln\n" + seed + ": too long":   "open ***\n***: too long",
 		"-----BEGIN EC PRIVATE KEY-----\nMHcC\n-----END EC KEY-----: x": "***: x",
 		`"JWT---\neyJ0eXAiOiJK.eyJqdGkiOiJB.c2ln\n` + seed + `\n"`:      `"JWT---\n***\n***\n"`,
@@ -35,13 +35,31 @@ func TestCredentialsAreMasked(t *testing.T) {
 	}
 }
 
+func TestTheValuesInAQueryAreMasked(t *testing.T) {
+	for given, want := range map[string]string{
+		`Get "https://pay/v1?api_key=abc&n=1": EOF`:       `Get "https://pay/v1?api_key=***&n=***": EOF`,
+		`Get "https://pay?q=a \"b\" c&key=abc": "x" gone`: `Get "https://pay?q=***&key=***": "x" gone`,
+		`{"url":"https://pay/?a=1\u0026key=abc","n":2}`:   `{"url":"https://pay/?a=***","n":2}`,
+		"GET /v1/charges?key=abc: 502":                    "GET /v1/charges?key=***: 502",
+		"(wss://u:p?w@pay/?abc&YWJj==), twice":            "(wss://***@pay/?***&***), twice",
+		"https://app/back#access_token=abc&state=1":       "https://app/back#access_token=***&state=***",
+		"HTTP://billing:80?user=bob@example.com":          "HTTP://billing:80?user=***",
+		"postgres://db:5432/orders?user=bob@example.com":  "postgres://db:5432/orders?user=***",
+		"app:p/w?x@tcp(db)/orders?tls=true":               "***@tcp(db)/orders?tls=***",
+		`cut short: Get "https://pay/?key=ab`:             `cut short: Get "https://pay/?key=***`,
+	} {
+		if got := text(given); got != want || text(got) != got {
+			t.Errorf("got %s, and then %s, want %s", got, text(got), want)
+		}
+	}
+}
+
 func TestNothingElseIsMasked(t *testing.T) {
 	for _, want := range []string{
 		"GET https://shop/users/a@b: 404",
 		`Get "https://billing.internal:8443/users/bob@example.com": EOF`,
 		"http://[::1]:8080/users/bob@example.com",
-		"HTTP://billing:80?user=bob@example.com",
-		"postgres://db:5432/orders?user=bob@example.com",
+		"is it in /var/run? see https://shop/help#billing, or https://shop/?",
 		"the public key U" + seed[:55],
 		"oci://registry/app@sha256:abc",
 		"mail to bob@example.com through smtp://mail:25 failed",
