@@ -4,7 +4,8 @@
 // An HTTP/1.1 client keeps one connection until a response says
 // "Connection: close". It never retries and never watches its idle socket.
 // An HTTP/2 or gRPC client keeps one until a GOAWAY, and never sends a stream
-// again, not even one that the server refused.
+// again, not even one that the server refused. An event stream's client
+// reconnects as soon as its stream ends.
 package load
 
 import (
@@ -48,6 +49,14 @@ type Config struct {
 	// Idle is how many more clients make one request at the start, and then hold
 	// their connections without using them.
 	Idle int
+	// Streams is how many more clients hold a response from StreamPath open, each on a
+	// connection of its own. With GRPC that is a server-streaming method, which gets an
+	// empty message. StreamPath defaults to Path.
+	Streams    int
+	StreamPath string
+	// OnDeparture is told each time that the server ends one of those streams, or the
+	// HTTP/2 connection of some of the Clients. It is called concurrently.
+	OnDeparture func(Departure)
 
 	// HTTP2 selects HTTP/2, with four clients on each connection.
 	HTTP2 bool
@@ -84,12 +93,16 @@ func (c Config) withDefaults() Config {
 	}
 	c.Method = cmp.Or(c.Method, http.MethodGet)
 	c.Path = cmp.Or(c.Path, "/")
+	c.StreamPath = cmp.Or(c.StreamPath, c.Path)
 	c.Clients = cmp.Or(c.Clients, 1)
 	c.Timeout = cmp.Or(c.Timeout, time.Minute)
 	c.MaxRequests = cmp.Or(c.MaxRequests, 10_000_000)
 	c.MaxDuration = cmp.Or(c.MaxDuration, 10*time.Minute)
 	if c.Body == nil {
 		c.Body = func(int) []byte { return nil }
+	}
+	if c.OnDeparture == nil {
+		c.OnDeparture = func(Departure) {}
 	}
 	return c
 }
@@ -99,10 +112,12 @@ func (c Config) validate() error {
 		return err
 	}
 	// Appended to Addr, a path such as "@host/" would name another server.
-	if !strings.HasPrefix(c.Path, "/") {
-		return fmt.Errorf("load: Path %q does not start with /", c.Path)
+	for _, path := range []string{c.Path, c.StreamPath} {
+		if !strings.HasPrefix(path, "/") {
+			return fmt.Errorf("load: the path %q does not start with /", path)
+		}
 	}
-	if min(c.Clients, c.Idle, c.MaxRequests) < 0 || min(c.Think, c.Jitter, c.RoundTrip, c.Ramp, c.Trickle, c.Timeout, c.MaxDuration) < 0 {
+	if min(c.Clients, c.Idle, c.Streams, c.MaxRequests) < 0 || min(c.Think, c.Jitter, c.RoundTrip, c.Ramp, c.Trickle, c.Timeout, c.MaxDuration) < 0 {
 		return errors.New("load: counts and durations cannot be negative")
 	}
 	return nil

@@ -7,6 +7,7 @@ import (
 	"io"
 	"maps"
 	"net/http"
+	"net/url"
 )
 
 // transport carries the requests of one client, or of several over HTTP/2.
@@ -20,9 +21,10 @@ type transport interface {
 
 // caller makes the requests that a Config describes.
 type caller struct {
-	cfg      Config
-	template *http.Request
-	router   *Router
+	cfg       Config
+	template  *http.Request
+	streamURL *url.URL
+	router    *Router
 }
 
 func newCaller(ctx context.Context, cfg Config) (*caller, error) {
@@ -38,12 +40,16 @@ func newCaller(ctx context.Context, cfg Config) (*caller, error) {
 	if err != nil {
 		return nil, fmt.Errorf("load: %w", err)
 	}
+	streamURL, err := url.Parse(scheme + cfg.Addr + cfg.StreamPath)
+	if err != nil {
+		return nil, fmt.Errorf("load: %w", err)
+	}
 	if cfg.GRPC {
 		template.Header = http.Header{"Content-Type": {"application/grpc"}, "Te": {"trailers"}}
 	}
 	maps.Copy(template.Header, cfg.Header)
 	template.Host = cfg.Header.Get("Host")
-	return &caller{cfg: cfg, template: template, router: NewRouter(cfg.Addr, cfg.RoundTrip)}, nil
+	return &caller{cfg: cfg, template: template, streamURL: streamURL, router: NewRouter(cfg.Addr, cfg.RoundTrip)}, nil
 }
 
 // Once makes one request on a connection of its own, as a probe does, and returns
@@ -54,7 +60,7 @@ func Once(ctx context.Context, cfg Config) (body []byte, err error) {
 	if err != nil {
 		return nil, err
 	}
-	t := c.newTransport(func() {})
+	t := c.newTransport(func() {}, func() {})
 	defer t.hangUp()
 	if f := c.exchange(t, 1); f != nil {
 		return nil, f
@@ -62,10 +68,11 @@ func Once(ctx context.Context, cfg Config) (body []byte, err error) {
 	return body, nil
 }
 
-// newTransport returns a transport that calls unsent for each of [Result.Unsent].
-func (c *caller) newTransport(unsent func()) transport {
+// newTransport returns a transport that calls unsent for each of [Result.Unsent], and
+// sentAway for each HTTP/2 connection that the server ends.
+func (c *caller) newTransport(unsent, sentAway func()) transport {
 	if c.cfg.HTTP2 {
-		return newHTTP2(c.router, c.cfg.TLS, unsent)
+		return newHTTP2(c.router, c.cfg.TLS, unsent, sentAway)
 	}
 	return &http1{router: c.router, secure: c.cfg.TLS}
 }
@@ -105,6 +112,10 @@ func (c *caller) request(ctx context.Context, n int) *http.Request {
 	if c.cfg.GRPC {
 		body = grpcFrame(body)
 	}
+	return withBody(req, body)
+}
+
+func withBody(req *http.Request, body []byte) *http.Request {
 	if len(body) > 0 {
 		req.ContentLength = int64(len(body))
 		req.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(body)), nil }

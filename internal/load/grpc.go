@@ -16,6 +16,9 @@ import (
 // grpcPrefix is the length of what precedes a message: a flag for compression, and its length.
 const grpcPrefix = 5
 
+// Two values of the Grpc-Status header.
+const grpcOK, grpcUnavailable = "0", "14"
+
 var grpcCodes = []string{
 	"ok", "cancelled", "unknown", "invalid_argument", "deadline_exceeded", "not_found", "already_exists", "permission_denied",
 	"resource_exhausted", "failed_precondition", "aborted", "out_of_range", "unimplemented", "internal", "unavailable",

@@ -25,6 +25,7 @@ type http2 struct {
 	router    *Router
 	transport *http.Transport // only dials
 	unsent    func()
+	sentAway  func()
 
 	mu      sync.Mutex // held during a dial, so that the clients share its connection
 	current *http2Conn
@@ -36,8 +37,8 @@ type http2Conn struct {
 	used atomic.Bool // a request has been written to it
 }
 
-func newHTTP2(r *Router, secure *tls.Config, unsent func()) *http2 {
-	h := &http2{router: r, unsent: unsent}
+func newHTTP2(r *Router, secure *tls.Config, unsent, sentAway func()) *http2 {
+	h := &http2{router: r, unsent: unsent, sentAway: sentAway}
 	h.transport = &http.Transport{
 		Protocols:          new(http.Protocols),
 		HTTP2:              &http.HTTP2Config{StrictMaxConcurrentRequests: true},
@@ -131,6 +132,7 @@ func (h *http2) retire(conn *http2Conn) {
 	if conn.InFlight() == 0 {
 		defer conn.Close()
 	}
+	h.sentAway()
 	h.current = nil
 	h.retired = append(slices.DeleteFunc(h.retired, func(c *http2Conn) bool { return c.Err() != nil }), conn)
 }

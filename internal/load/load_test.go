@@ -203,6 +203,7 @@ func TestOnlyLoopbackIsAccepted(t *testing.T) {
 		{load.Config{Addr: "localhost:" + port}, "loopback"},
 		{load.Config{Addr: ":" + port}, "loopback"},
 		{load.Config{Addr: addr, Path: "@" + addr}, "start with /"},
+		{load.Config{Addr: addr, StreamPath: "@" + addr}, "start with /"},
 		{load.Config{Addr: addr, Clients: -1}, "negative"},
 	} {
 		if _, err := load.Start(ctx, c.cfg); err == nil || !strings.Contains(err.Error(), c.want) {

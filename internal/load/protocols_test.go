@@ -39,16 +39,18 @@ func TestARequestThatMeetsAGoAwayBeforeItLeavesGoesToTheNextConnection(t *testin
 		w.Header().Set("Connection", "close")
 		_, _ = io.Copy(w, r.Body)
 	})
+	departures := 0
 	res := start(t, srv, load.Config{
-		HTTP2: true, MaxRequests: 20, Method: "POST", Body: func(int) []byte { return []byte("tea") },
+		OnDeparture: func(load.Departure) { departures++ },
+		HTTP2:       true, MaxRequests: 20, Method: "POST", Body: func(int) []byte { return []byte("tea") },
 		OnResponse: func(r load.Response) {
 			if string(r.Body) != "tea" {
 				t.Errorf("request %d arrived as %q", r.N, r.Body)
 			}
 		},
 	}).Wait()
-	if res.OK != 20 || res.Connections != 20 {
-		t.Errorf("got %v, want a connection for each request", res)
+	if res.OK != 20 || res.Connections != 20 || departures != 19 {
+		t.Errorf("got %v and %d departures, want a connection for each request", res, departures)
 	}
 }
 

@@ -48,6 +48,8 @@ type Result struct {
 	Unsent int
 	// Idle is how many of the idle clients' connections the server has left open.
 	Idle int
+	// Streams is how many streams are open and have had their response's headers.
+	Streams int
 	// LastOK is when the latest successful request ended.
 	LastOK time.Time
 	// Capped says that MaxRequests or MaxDuration ended a client.
@@ -65,6 +67,8 @@ func (r Result) String() string {
 // Failure is the error of one request.
 type Failure struct {
 	Kind Kind
+	// Stream says that the request was to open a stream.
+	Stream bool
 
 	err         error
 	interrupted bool // see Result.Interrupted

@@ -38,9 +38,11 @@ func Start(ctx context.Context, cfg Config) (*Run, error) {
 		result: Result{Failures: map[Kind]int{}, Interrupted: map[Kind]int{}},
 	}
 	r.startIdlers(running)
+	r.startStreams(running)
 	for i := range cfg.Clients {
 		if !cfg.HTTP2 || i%streamsPerConn == 0 {
-			r.shared = append(r.shared, r.newTransport(r.countUnsent))
+			departure := Departure{Client: len(r.shared)}
+			r.shared = append(r.shared, r.newTransport(r.countUnsent, func() { cfg.OnDeparture(departure) }))
 		}
 		t, random := r.shared[len(r.shared)-1], rand.New(rand.NewPCG(cfg.Seed, uint64(i)))
 		r.clients.Go(func() {
@@ -53,7 +55,7 @@ func Start(ctx context.Context, cfg Config) (*Run, error) {
 	if cfg.Trickle > 0 {
 		r.clients.Go(func() {
 			for more := true; more && sleep(running, cfg.Trickle); {
-				t := r.newTransport(r.countUnsent)
+				t := r.newTransport(r.countUnsent, func() {})
 				more = r.send(t)
 				t.hangUp()
 			}
@@ -67,7 +69,7 @@ func (r *Run) startIdlers(running context.Context) {
 	answered.Add(r.cfg.Idle)
 	for range r.cfg.Idle {
 		r.idlers.Go(func() {
-			t := r.newTransport(r.countUnsent)
+			t := r.newTransport(r.countUnsent, func() {})
 			defer t.hangUp()
 			r.send(t)
 			r.update(func(res *Result) { res.Idle++ })
@@ -87,7 +89,7 @@ func (r *Run) countUnsent() { r.update(func(res *Result) { res.Unsent++ }) }
 // lasts, and then leaves.
 func (r *Run) Unroute() { r.router.Unroute() }
 
-// Wait returns the result once every busy client has left: after Unroute when the
+// Wait returns the result once every client but the idle ones has left: after Unroute when the
 // server has ended their connections, or else at the run's bounds.
 func (r *Run) Wait() Result {
 	r.clients.Wait()
@@ -99,7 +101,7 @@ func (r *Run) Wait() Result {
 	return r.Result()
 }
 
-// Stop lets the requests under way end, sends no more, and returns the result.
+// Stop closes the streams, lets the requests under way end, sends no more, and returns the result.
 func (r *Run) Stop() Result {
 	r.stop()
 	return r.Wait()
@@ -141,27 +143,32 @@ func (r *Run) send(t transport) bool {
 	}
 	began := time.Now()
 	f := r.exchange(t, n)
-	switch {
-	case f == nil:
-		r.update(func(res *Result) { res.OK, res.LastOK, r.took = res.OK+1, time.Now(), time.Since(began) })
-	case errors.Is(f, ErrUnrouted) || r.template.Context().Err() != nil:
+	if f != nil {
+		return r.countFailure(f)
+	}
+	r.update(func(res *Result) { res.OK, res.LastOK, r.took = res.OK+1, time.Now(), time.Since(began) })
+	return true
+}
+
+// countFailure counts f unless it is the client's cue to leave, and says whether the client goes on.
+func (r *Run) countFailure(f *Failure) bool {
+	if errors.Is(f, ErrUnrouted) || r.template.Context().Err() != nil {
 		return false
-	default:
-		var usual time.Duration
-		r.update(func(res *Result) {
-			usual = r.took
-			res.Failed++
-			res.Failures[f.Kind]++
-			if f.interrupted && f.Kind != TimedOut {
-				res.Interrupted[f.Kind]++
-			}
-			if res.FirstError == nil {
-				res.FirstError = f
-			}
-		})
-		if f.Kind == Refused { // at the usual pace, or the count would be inflated
-			return sleep(r.template.Context(), min(max(usual, time.Millisecond), time.Second))
+	}
+	var usual time.Duration
+	r.update(func(res *Result) {
+		usual = r.took
+		res.Failed++
+		res.Failures[f.Kind]++
+		if f.interrupted && f.Kind != TimedOut {
+			res.Interrupted[f.Kind]++
 		}
+		if res.FirstError == nil {
+			res.FirstError = f
+		}
+	})
+	if f.Kind == Refused { // at the usual pace, or the count would be inflated
+		return sleep(r.template.Context(), min(max(usual, time.Millisecond), time.Second))
 	}
 	return true
 }
