@@ -55,7 +55,7 @@ func adviseOnFailures(cfg config, rounds []round) (all []advice) {
 
 func adviseOn(cfg config, cause load.Kind) advice {
 	const waitForHandlers = "Wait for running handlers before closing connections or exiting."
-	advisoryGoAway := fmt.Sprintf("From %v on, send each connection a GOAWAY with the largest stream ID, serve the streams that cross it, and let clients close, as fxhttp and fxgrpc do.", cfg.signal)
+	advisoryGoAway := fmt.Sprintf("Once routing has caught up with %v, send each connection a GOAWAY with the largest stream ID, serve the streams that cross it, and let clients close, as fxhttp and fxgrpc do.", cfg.signal)
 	switch {
 	case cause == interrupted:
 		return advice{"were in their handlers when the service hung up.", waitForHandlers}

@@ -54,8 +54,14 @@ func (p programs) seesRefusedStreams(t *testing.T) {
 func (p programs) keepsAClientIdle(t *testing.T) {
 	// The service's idle grace ends long after its delay, and after the platform's patience.
 	service := []string{"-lag", "0", "-grace", "6s", "-request", "POST /orders", "--", "env", "DRAIN_DELAY=1s", "HTTP_IDLE_GRACE=9s", p.graceful}
-	p.json(t, 0, append([]string{"-idle", "0"}, service...)...)
-	p.json(t, 1, service...).wantFirstAdvice(t, "grace", "idle client")
+	t.Run("without one", func(t *testing.T) {
+		t.Parallel()
+		p.json(t, 0, append([]string{"-idle", "0"}, service...)...)
+	})
+	t.Run("with one", func(t *testing.T) {
+		t.Parallel()
+		p.json(t, 1, service...).wantFirstAdvice(t, "grace", "idle client")
+	})
 }
 
 func (p programs) tellsADrainFromADeath(t *testing.T) {

@@ -8,13 +8,18 @@ import (
 
 // checklist judges one round or several.
 func checklist(cfg config, rounds []round) []check {
-	return []check{
+	checks := []check{
 		checkReadiness(cfg, rounds),
 		checkLiveness(cfg, rounds),
 		checkRequests(cfg, rounds),
 		checkExit(cfg, rounds),
 		checkGrace(cfg, rounds),
 	}
+	// On HTTP/1.1 a request's client is sent away by a response, which costs it nothing.
+	if cfg.stream != "" || cfg.protocol != http1 {
+		checks = append(checks, checkSentAway(cfg, rounds))
+	}
+	return checks
 }
 
 func overall(checks []check) verdict {

@@ -42,6 +42,9 @@ func TestDrill(t *testing.T) {
 		"sends the chosen signal":       p.sendsTheChosenSignal,
 		"finds the host":                p.findsTheHost,
 		"ignores a last-moment flip":    p.ignoresALastMomentFlip,
+		"flags clients sent in circles": p.flagsClientsSentInCircles,
+		"spares a service that rotates": p.sparesAServiceThatRotates,
+		"holds a stream that is silent": p.holdsASilentStream,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -56,6 +59,7 @@ type published struct {
 	Verdict, Error           string
 	Requests, Failed, Unsent int
 	Failures                 map[string]int
+	SentAway                 publishedSentAway
 	Checks                   []struct {
 		Name, Verdict, Detail string
 		Advice                []struct{ Cause, Fix string }
@@ -64,12 +68,18 @@ type published struct {
 		Round, Requests, Failed, Unsent, ExitCode int
 		Verdict                                   string
 		Failures                                  map[string]int
+		SentAway                                  publishedSentAway
+		FirstSentAwayMs, LastSentAwayMs           *int
 		NotReadyMs, NotLiveMs, LastAnswerMs       *int
 		UnroutedMs, ListenerClosedMs, ExitedMs    int
 		Killed                                    bool
 	}
 
 	stderr string
+}
+
+type publishedSentAway struct {
+	Streams, Connections struct{ Clients, Times, Most int }
 }
 
 func (p published) checks(verdict string) (names []string) {
@@ -180,7 +190,7 @@ func (p programs) cannotRun(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer taken.Close()
+	t.Cleanup(func() { taken.Close() })
 	_, port, _ := net.SplitHostPort(taken.Addr().String())
 
 	for _, c := range []struct {
@@ -194,12 +204,17 @@ func (p programs) cannotRun(t *testing.T) {
 		{[]string{"-timeout", "200ms", "sleep", "300"}, "listen on $PORT", ""},
 		{[]string{"-timeout", "3s", "-ready", "/nowhere", p.plain, "sleep"}, "/nowhere gives status 404", ""},
 		{[]string{"-live", "/nowhere", p.plain, "sleep"}, "-live", ""},
+		{[]string{"-stream", "/nowhere", p.plain, "sleep"}, "the stream /nowhere failed before any signal: status_404", ""},
+		{[]string{"-stream", "/", p.plain, "sleep"}, "the stream / ended before any signal", ""},
 		{[]string{"-request", "PUT /echo", "-body", `{"a":"%s"}`, "-header", "X-Tenant: 7", p.plain, "sleep"}, "before any signal: status_418: `no tea`", `got application/json 7 {"a":"%s"}`},
 	} {
-		rep := p.json(t, 2, c.args...)
-		if !strings.Contains(rep.Error, c.want) || !strings.Contains(rep.stderr, c.want) || !strings.Contains(rep.stderr, c.output) || strings.Contains(rep.stderr, "\x1b") {
-			t.Errorf("%q: want the error %q and the output %q, with no escape codes", c.args, c.want, c.output)
-		}
+		t.Run(c.want, func(t *testing.T) {
+			t.Parallel()
+			rep := p.json(t, 2, c.args...)
+			if !strings.Contains(rep.Error, c.want) || !strings.Contains(rep.stderr, c.want) || !strings.Contains(rep.stderr, c.output) || strings.Contains(rep.stderr, "\x1b") {
+				t.Errorf("%q: want the error %q and the output %q, with no escape codes", c.args, c.want, c.output)
+			}
+		})
 	}
 }
 

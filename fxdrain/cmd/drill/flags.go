@@ -26,6 +26,8 @@ type config struct {
 	header             http.Header
 	clients, idle      int
 	think, rtt         time.Duration
+	stream             string // a path, or empty for none
+	streams            int
 
 	host        host
 	port        int
@@ -41,7 +43,7 @@ type config struct {
 
 func defaults() config {
 	return config{
-		protocol: http1, path: "/", header: http.Header{}, clients: 20, idle: 1, rtt: 10 * time.Millisecond,
+		protocol: http1, path: "/", header: http.Header{}, clients: 20, idle: 1, streams: 10, rtt: 10 * time.Millisecond,
 		host: "127.0.0.1", ready: "/health/ready", live: "/health/live", signal: stopSignal(syscall.SIGTERM),
 		rounds: 3, warmup: 500 * time.Millisecond, lag: time.Second, grace: 30 * time.Second, timeout: time.Minute,
 	}
@@ -61,6 +63,8 @@ func (c *config) flags() *flag.FlagSet {
 	})
 	fs.IntVar(&c.clients, "clients", c.clients, "the `number` of keep-alive clients")
 	fs.IntVar(&c.idle, "idle", c.idle, "the `number` of clients that make one request and then stay connected")
+	fs.Func("stream", "the `path` of an event stream to hold open, or a gRPC method that streams; its clients reconnect at once", c.setStream)
+	fs.IntVar(&c.streams, "streams", c.streams, "the `number` of clients of -stream")
 	fs.Var((*duration)(&c.think), "think", "a client pauses between requests for a random `time` up to this")
 	fs.Var((*duration)(&c.rtt), "rtt", "the simulated round-trip `time`; loopback alone hides the keep-alive race")
 
@@ -106,6 +110,12 @@ func parseFlags(args []string) (config, error) {
 	if c.protocol == grpc {
 		c.defaultToHealthService(given)
 	}
+	if c.stream == "" {
+		if given["streams"] {
+			return c, errors.New("-streams needs -stream, the path to hold open, as in -stream /events")
+		}
+		c.streams = 0
+	}
 	if err := c.completeRequest(); err != nil {
 		return c, err
 	}
@@ -139,6 +149,8 @@ func (c *config) validate() error {
 		return fmt.Errorf("-clients must be from 1 to %d", maxClients)
 	case c.idle < 0 || c.idle > maxClients:
 		return fmt.Errorf("-idle must be from 0 to %d", maxClients)
+	case c.stream != "" && (c.streams < 1 || c.streams > maxClients):
+		return fmt.Errorf("-streams must be from 1 to %d", maxClients)
 	case c.port < 0 || c.port > 65535:
 		return errors.New("-port must be from 1 to 65535")
 	case c.exitCode < 0 || c.exitCode > 255:

@@ -12,7 +12,10 @@ import (
 	"go.uber.org/goleak"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	_ = flag.Set("test.parallel", "12") // a drill mostly waits
+	goleak.VerifyTestMain(m)
+}
 
 func TestLooseInputMeansTheSameAsClean(t *testing.T) {
 	parse := func(args ...string) config {
@@ -23,10 +26,10 @@ func TestLooseInputMeansTheSameAsClean(t *testing.T) {
 		c.headerLines = nil
 		return c
 	}
-	want := parse("-request", "POST /orders", "-body", "{}", "-header", "X-Tenant: 7", "-header", "Content-Type: application/json", "-ready", "/ready", "--", "./svc", "-v")
+	want := parse("-request", "POST /orders", "-body", "{}", "-header", "X-Tenant: 7", "-header", "Content-Type: application/json", "-ready", "/ready", "-stream", "/feed", "--", "./svc", "-v")
 	for _, args := range [][]string{
-		{"-request", " post   orders ", "-body", "{}", "-header", "x-tenant:7", "-ready", "ready ", "./svc", "-v"},
-		{"--request=/orders", "--body={}", "--header= X-Tenant : 7 ", "--ready=/ready", "--lag", " 1000ms", "--", "./svc", "-v"},
+		{"-request", " post   orders ", "-body", "{}", "-header", "x-tenant:7", "-ready", "ready ", "-stream", "feed", "./svc", "-v"},
+		{"--request=/orders", "--body={}", "--header= X-Tenant : 7 ", "--ready=/ready", "--stream= get /feed", "--lag", " 1000ms", "--", "./svc", "-v"},
 	} {
 		if got := parse(args...); !reflect.DeepEqual(got, want) {
 			t.Errorf("%q:\n got %+v\nwant %+v", args, got, want)
@@ -72,6 +75,10 @@ func TestBadFlagsLeadToTheFix(t *testing.T) {
 		"-idle must":            {"-idle", "-1", "svc"},
 		"a method's full name":  {"-protocol", "grpc", "-request", "GET /orders", "svc"},
 		"not JSON":              {"-protocol", "grpc", "-request", "shop.Orders/Place", "-body", "{}", "svc"},
+		"needs -stream":         {"-streams", "5", "svc"},
+		"-streams must":         {"-stream", "/feed", "-streams", "0", "svc"},
+		"that GET opens":        {"-stream", "POST /feed", "svc"},
+		"a method that streams": {"-protocol", "grpc", "-stream", "/feed", "svc"},
 		"not both":              {"-body", "a", "-body-file", "b", "svc"},
 		"-body-file: open":      {"-body-file", "missing", "svc"},
 		"quotes around a value": {"-header", "Authorization:", "secret", "--", "svc"},
@@ -89,7 +96,7 @@ func TestTheManualNamesEveryFlagAndField(t *testing.T) {
 	}
 	var names []string
 	new(defaults()).flags().VisitAll(func(f *flag.Flag) { names = append(names, "-"+f.Name) })
-	for _, v := range []any{report{}, round{}, check{}, advice{}} {
+	for _, v := range []any{report{}, round{}, sentAway{}, sendings{}, check{}, advice{}} {
 		for _, field := range reflect.VisibleFields(reflect.TypeOf(v)) {
 			if name, _, _ := strings.Cut(field.Tag.Get("json"), ","); name != "" {
 				names = append(names, name)

@@ -29,12 +29,25 @@ type report struct {
 	Rounds []round `json:"rounds"`
 }
 
-// tally counts the requests that ended after the signal.
+// tally counts the requests that ended after the signal, and the clients that were sent away.
 type tally struct {
 	Requests int               `json:"requests"`
 	Failed   int               `json:"failed"`
 	Failures map[load.Kind]int `json:"failures"`
 	Unsent   int               `json:"unsent,omitempty"`
+	SentAway sentAway          `json:"sentAway,omitzero"`
+}
+
+type sentAway struct {
+	Streams     sendings `json:"streams,omitzero"`
+	Connections sendings `json:"connections,omitzero"` // of HTTP/2 and gRPC
+}
+
+// sendings says how often the clients of one kind were sent away. Each round has its own clients.
+type sendings struct {
+	Clients int `json:"clients"`
+	Times   int `json:"times"`
+	Most    int `json:"most"` // for one client
 }
 
 // round is one stop. Its times count from the signal; nil is never.
@@ -45,6 +58,8 @@ type round struct {
 	NotReady       *millis `json:"notReadyMs"`
 	NotLive        *millis `json:"notLiveMs"`
 	Unrouted       millis  `json:"unroutedMs"`
+	FirstSentAway  *millis `json:"firstSentAwayMs"`
+	LastSentAway   *millis `json:"lastSentAwayMs"`
 	LastAnswer     *millis `json:"lastAnswerMs"`
 	ListenerClosed millis  `json:"listenerClosedMs"`
 	Exited         millis  `json:"exitedMs"`
@@ -52,6 +67,7 @@ type round struct {
 	Killed         bool    `json:"killed"`
 
 	signalled   bool // the service did not exit: a signal ended it
+	rotates     bool // the service ended an HTTP/2 connection before the signal, as one does that limits their age
 	output      string
 	interrupted map[load.Kind]int // see load.Result
 	lastOpen    millis            // when the listener was last known to be open
@@ -104,6 +120,8 @@ func sum(rounds []round) tally {
 		total.Requests += r.Requests
 		total.Failed += r.Failed
 		total.Unsent += r.Unsent
+		total.SentAway.Streams = total.SentAway.Streams.plus(r.SentAway.Streams)
+		total.SentAway.Connections = total.SentAway.Connections.plus(r.SentAway.Connections)
 		for kind, n := range r.Failures {
 			total.Failures[kind] += n
 		}

@@ -27,6 +27,8 @@ func (c *config) completeRequest() error {
 		switch {
 		case c.method != "" && c.method != http.MethodPost || !grpcMethod.MatchString(c.path):
 			return errors.New("with -protocol grpc, -request is a method's full name, such as /shop.Orders/Place")
+		case c.stream != "" && !grpcMethod.MatchString(c.stream):
+			return errors.New("with -protocol grpc, -stream is the full name of a method that streams, such as /grpc.health.v1.Health/Watch")
 		case untypedJSON && strings.HasPrefix(c.body, "{"):
 			return errors.New("a gRPC body is a protobuf message, not JSON: make it with protoc --encode, and give it with -body-file")
 		}
@@ -94,6 +96,19 @@ func (c *config) setRequest(s string) (err error) {
 	default:
 		err = errors.New("give a method and a path in quotes, such as 'POST /orders'")
 	}
+	return err
+}
+
+// setStream also takes a path in the form of -request, with GET before it.
+func (c *config) setStream(s string) (err error) {
+	words := strings.Fields(s)
+	if len(words) == 2 && strings.EqualFold(words[0], http.MethodGet) {
+		words = words[1:]
+	}
+	if len(words) != 1 {
+		return errors.New("give the path of a stream that GET opens, such as /events")
+	}
+	c.stream, err = parsePath(words[0])
 	return err
 }
 

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"os"
@@ -19,9 +20,11 @@ const tick = 50 * time.Millisecond
 // trial is a round under way.
 type trial struct {
 	config
-	svc      *service
-	traffic  *load.Run
-	progress progress
+	svc        *service
+	traffic    *load.Run
+	departures *departures
+	progress   progress
+	rotates    bool // see round
 }
 
 // runRound starts the service, loads it and stops it. It leaves nothing running.
@@ -42,7 +45,7 @@ func runRound(ctx context.Context, cfg config, progress progress) (r round, err 
 			r.output = output
 		}
 	}()
-	t := &trial{config: cfg, svc: svc, progress: progress}
+	t := &trial{config: cfg, svc: svc, departures: newDepartures(), progress: progress}
 	addr, err := t.awaitReady(ctx, cfg.host.addrs(port))
 	if err != nil {
 		return r, err
@@ -52,7 +55,7 @@ func runRound(ctx context.Context, cfg config, progress progress) (r round, err 
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	progress.status("under load")
-	t.traffic, err = load.Start(ctx, cfg.traffic(addr))
+	t.traffic, err = load.Start(ctx, cfg.traffic(addr, t.departures.add))
 	if err != nil {
 		return r, err
 	}
@@ -68,11 +71,12 @@ func runRound(ctx context.Context, cfg config, progress progress) (r round, err 
 }
 
 // traffic describes the load on the service at addr.
-func (c config) traffic(addr string) load.Config {
+func (c config) traffic(addr string, onDeparture func(load.Departure)) load.Config {
 	l := c.client(addr)
 	l.GRPC, l.Method, l.Path, l.Header = c.protocol == grpc, c.method, c.path, c.header
 	l.Body = func(int) []byte { return []byte(c.body) }
 	l.Clients, l.Idle, l.Trickle = c.clients, c.idle, 10*time.Millisecond
+	l.Streams, l.StreamPath, l.OnDeparture = c.streams, c.stream, onDeparture
 	l.Jitter, l.RoundTrip, l.Ramp, l.Timeout = c.think, c.rtt, c.warmup/2, c.timeout
 	// Longer than a round can last, so that the load never ends early.
 	l.MaxDuration, l.MaxRequests = c.warmup+c.think+c.grace+4*c.timeout, math.MaxInt32
@@ -96,15 +100,23 @@ func (t *trial) warmUp(ctx context.Context) (load.Result, error) {
 	for end := time.Now().Add(t.warmup); ; {
 		err := t.pause(ctx, tick)
 		res := t.traffic.Result()
-		switch {
+		early, _, _ := t.departures.take()
+		t.rotates = t.rotates || early.Connections.Times > 0
+		// A stream that has had no event may have had no headers either.
+		streaming := res.Streams == t.streams || time.Since(end) > settleTime
+		switch first, _ := errors.AsType[*load.Failure](res.FirstError); {
 		case err != nil:
 			return res, err
+		case res.Failed > 0 && first.Stream:
+			return res, fmt.Errorf("the stream %s failed before any signal: %w\nCheck -stream and -header, or use fewer -streams", t.stream, first)
+		case early.Streams.Times > 0:
+			return res, fmt.Errorf("the stream %s ended before any signal: give -stream a response that stays open", t.stream)
 		case res.Failed > 0:
 			return res, fmt.Errorf("%s %s failed before any signal: %w\nChoose a request that succeeds, with -request, -body and -header, check -protocol and -tls, or use fewer -clients",
 				t.method, t.path, res.FirstError)
 		case res.Capped:
 			return res, fmt.Errorf("the service answered only %d requests: use fewer -clients", res.OK)
-		case res.OK >= t.clients+t.idle && time.Now().After(end):
+		case res.OK-res.Streams >= t.clients+t.idle && streaming && time.Now().After(end):
 			return res, nil
 		}
 		t.progress.status(fmt.Sprintf("under load: %s requests", count(res.OK)))
@@ -148,8 +160,11 @@ func (t *trial) stop(ctx context.Context, client load.Config, before load.Result
 	res := t.traffic.Wait()
 	r.tally = tally{Requests: res.OK - before.OK + res.Failed, Failed: res.Failed, Failures: res.Failures, Unsent: res.Unsent - before.Unsent}
 	r.interrupted, r.idleAtKill = res.Interrupted, int(idleAtKill.Load())
-	if res.OK > before.OK {
+	if res.LastOK.After(before.LastOK) {
 		r.LastAnswer = new(since(res.LastOK))
+	}
+	if sent, first, last := t.departures.take(); sent != (sentAway{}) {
+		r.SentAway, r.FirstSentAway, r.LastSentAway, r.rotates = sent, new(since(first)), new(since(last)), t.rotates
 	}
 	if ready.counts(ready.noSince) {
 		r.NotReady = new(since(ready.noSince))

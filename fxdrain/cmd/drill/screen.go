@@ -179,6 +179,8 @@ func (s *screen) timeline(r round, sig stopSignal) {
 		{r.NotReady, "readiness flipped"},
 		{r.NotLive, "liveness failed"},
 		{&r.Unrouted, "router stopped connecting"},
+		{r.FirstSentAway, "first client sent away"},
+		{r.LastSentAway, "last client sent away"},
 		{r.LastAnswer, "last request answered"},
 		{&r.ListenerClosed, "listener closed"},
 		{&r.Exited, ending(r)},

@@ -23,6 +23,8 @@ import (
 var (
 	mode     = os.Args[1]
 	draining atomic.Bool
+	// leave ends the streams.
+	leave = make(chan struct{})
 	// Waiting for the probes, and not only for a time, holds on a busy machine.
 	readyAsked, liveAsked = make(chan struct{}, 1), make(chan struct{}, 1)
 )
@@ -44,6 +46,14 @@ func main() {
 		defer cancel()
 		_ = srv.Config.Shutdown(ctx)
 		return
+	case "eager":
+		close(leave)
+		fallthrough
+	case "rotating":
+		draining.Store(true)
+		awaitProbes(2)
+		time.Sleep(1500 * time.Millisecond)
+		awaitProbes(4)
 	case "lastmoment":
 		draining.Store(true)
 		awaitProbes(1)
@@ -53,6 +63,9 @@ func main() {
 		awaitProbes(2) // the second probe shows that the first was answered
 		time.Sleep(time.Second)
 		awaitProbes(4) // so the drill has the answer to one that it began after the sleep
+	}
+	if mode != "eager" {
+		close(leave)
 	}
 	_ = srv.Config.Shutdown(context.Background())
 	switch mode {
@@ -104,7 +117,16 @@ func serve() *httptest.Server {
 			w.Header().Set("Connection", "close")
 			w.WriteHeader(http.StatusServiceUnavailable)
 		}
+		if mode == "eager" && draining.Load() || mode == "rotating" {
+			w.Header().Set("Connection", "close") // on HTTP/2, a GOAWAY
+		}
 	})
+	http.HandleFunc("GET /feed", func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "text/event-stream")
+		_ = http.NewResponseController(w).Flush()
+		<-leave
+	})
+	http.HandleFunc("GET /silent", func(http.ResponseWriter, *http.Request) { <-leave })
 	http.HandleFunc("GET /slow", func(http.ResponseWriter, *http.Request) { time.Sleep(1500 * time.Millisecond) })
 	http.HandleFunc("PUT /echo", func(w http.ResponseWriter, r *http.Request) {
 		body, _ := io.ReadAll(r.Body)
