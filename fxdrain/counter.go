@@ -9,18 +9,23 @@ import (
 	"github.com/fxgrace/fxgrace/internal/event"
 )
 
-// Tally counts the work that ran to its end, and the work that the deadline cut short.
-type Tally struct{ Finished, Abandoned int }
+// Tally counts the work that ran to its end, the work that the deadline cut short, and
+// the work that is safely stored and waits for another process.
+type Tally struct{ Finished, Abandoned, Waiting int }
 
 func (t Tally) field(key string) zap.Field {
-	return zap.Dict(key, zap.Int("finished", t.Finished), zap.Int("abandoned", t.Abandoned))
+	fields := []zap.Field{zap.Int("finished", t.Finished), zap.Int("abandoned", t.Abandoned)}
+	if t.Waiting > 0 {
+		fields = append(fields, zap.Int("waiting", t.Waiting))
+	}
+	return zap.Dict(key, fields...)
 }
 
 // Counter is how a module fills one [Tally] of the [Report]. Get it from
 // [Sequence.Counter]. It is safe for concurrent use.
 type Counter struct {
-	draining            <-chan struct{}
-	finished, abandoned atomic.Int64
+	draining                     <-chan struct{}
+	finished, abandoned, waiting atomic.Int64
 }
 
 // AddFinished counts work that ran to its end. It does nothing until the stop
@@ -33,6 +38,10 @@ func (c *Counter) AddFinished(n int) {
 
 // AddAbandoned counts work that the stop cut short. Any such work fails the stop.
 func (c *Counter) AddAbandoned(n int) { c.abandoned.Add(int64(n)) }
+
+// AddWaiting counts stored work that the stop leaves to another process, such as the
+// rows of an outbox. Nothing is lost, so the stop stays clean.
+func (c *Counter) AddWaiting(n int) { c.waiting.Add(int64(n)) }
 
 // counters holds an app's counters by name.
 type counters struct {
@@ -57,7 +66,7 @@ func (cs *counters) tallies() map[string]Tally {
 	defer cs.mu.Unlock()
 	tallies := make(map[string]Tally, len(cs.byName))
 	for name, c := range cs.byName {
-		tallies[name] = Tally{Finished: int(c.finished.Load()), Abandoned: int(c.abandoned.Load())}
+		tallies[name] = Tally{Finished: int(c.finished.Load()), Abandoned: int(c.abandoned.Load()), Waiting: int(c.waiting.Load())}
 	}
 	return tallies
 }
