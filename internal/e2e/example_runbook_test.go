@@ -60,7 +60,7 @@ func (o *onCall) sees(command, pattern string) []string {
 }
 
 func testRunbook(t *testing.T, bin string) {
-	program(t, "curl", "")
+	testkit.Program(t, "curl", "")
 	// No handler can meet this timeout, so every order becomes a dead letter until it is mended.
 	r := startReplica(t, bin, "DATA_DIR="+t.TempDir(), "NATS_URL="+natstest.Start(t).URL(),
 		"QUEUE_HANDLER_TIMEOUT=1ns", "QUEUE_MAX_ATTEMPTS=1", "REPORT_TIME=1h")

@@ -42,22 +42,6 @@ var isolated = []string{"NATS_URL=", "DATABASE_URL=", "REDIS_URL=", "HTTP_ADDR="
 
 const adminToken = "correct-horse"
 
-// program finds a tool where Debian puts it, or else on the PATH.
-func program(t *testing.T, name, debian string) string {
-	if found, _ := filepath.Glob(debian); len(found) > 0 {
-		return found[len(found)-1]
-	}
-	path, err := exec.LookPath(name)
-	if err != nil {
-		const advice = "%s is missing: apt-get install curl haproxy nginx postgresql prometheus redis-server systemd"
-		if os.Getenv("CI") != "" {
-			t.Fatalf(advice, name)
-		}
-		t.Skipf(advice, name)
-	}
-	return path
-}
-
 // readFile takes a path from the repository's root.
 func readFile(t *testing.T, path string) string {
 	t.Helper()

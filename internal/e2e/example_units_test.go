@@ -32,7 +32,7 @@ func testSystemdUnits(t *testing.T, bin string) {
 	dir := t.TempDir()
 	socketUnit := readFile(t, "example/deploy/systemd/orders.socket")
 	service := strings.Replace(readFile(t, "example/deploy/systemd/orders.service"), "/usr/local/bin/orders", bin, 1)
-	verify := exec.Command(program(t, "systemd-analyze", ""), "verify", writeFile(t, dir, "orders.socket", socketUnit), writeFile(t, dir, "orders.service", service))
+	verify := exec.Command(testkit.Program(t, "systemd-analyze", ""), "verify", writeFile(t, dir, "orders.socket", socketUnit), writeFile(t, dir, "orders.service", service))
 	// An unknown key or a bad value is only a warning. Warnings may also be about the host's own units.
 	if out, err := verify.CombinedOutput(); err != nil || strings.Contains(string(out), "orders.s") {
 		t.Fatalf("systemd-analyze: %v\n%s", err, out)

@@ -5,81 +5,19 @@ package e2e
 import (
 	"fmt"
 	"net"
-	"os"
 	"os/exec"
-	"os/user"
-	"path/filepath"
-	"strconv"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
-// daemon is a server that can be stopped and started again at the same address.
-type daemon struct {
-	t       *testing.T
-	addr    string
-	command func() *exec.Cmd
-	ready   string
-	process *testkit.Process
-}
-
-func (d *daemon) start() {
-	d.process = testkit.StartCmd(d.t, d.command())
-	d.t.Cleanup(d.stop) // before the kill, which would orphan PostgreSQL's children
-	d.process.Await(d.ready)
-}
-
-func (d *daemon) stop() {
-	d.process.Signal(syscall.SIGINT)
-	d.process.Wait()
-}
-
-func startRedis(t *testing.T, bin string) *daemon {
-	d := &daemon{t: t, addr: testkit.FreeAddr(t), ready: "Ready to accept connections"}
-	host, port, _ := net.SplitHostPort(d.addr)
-	d.command = func() *exec.Cmd {
+func startRedis(t *testing.T, bin string) *testkit.Daemon {
+	addr := testkit.FreeAddr(t)
+	host, port, _ := net.SplitHostPort(addr)
+	return testkit.StartDaemon(t, addr, "Ready to accept connections", func() *exec.Cmd {
 		return exec.Command(bin, "--bind", host, "--port", port, "--save", "", "--dir", t.TempDir())
-	}
-	d.start()
-	return d
-}
-
-func startPostgres(t *testing.T, initdb string) *daemon {
-	dir, err := os.MkdirTemp("", "postgres") // another user cannot reach into t.TempDir
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { os.RemoveAll(dir) })
-	var as *syscall.Credential
-	if os.Geteuid() == 0 { // PostgreSQL refuses root
-		nobody, err := user.Lookup("nobody")
-		if err != nil {
-			t.Fatal(err)
-		}
-		id, _ := strconv.Atoi(nobody.Uid)
-		as = &syscall.Credential{Uid: uint32(id), Gid: uint32(id)}
-		if err := os.Chown(dir, id, id); err != nil {
-			t.Fatal(err)
-		}
-	}
-	command := func(bin string, args ...string) *exec.Cmd {
-		cmd := exec.Command(bin, append(args, "-D", dir)...)
-		cmd.Dir, cmd.SysProcAttr = dir, &syscall.SysProcAttr{Credential: as}
-		return cmd
-	}
-	if out, err := command(initdb, "--no-sync", "--no-locale", "-E", "UTF8", "-U", "app", "-A", "trust").CombinedOutput(); err != nil {
-		t.Fatalf("initdb: %v\n%s", err, out)
-	}
-	d := &daemon{t: t, addr: testkit.FreeAddr(t), ready: "ready to accept connections"}
-	host, port, _ := net.SplitHostPort(d.addr)
-	d.command = func() *exec.Cmd {
-		return command(filepath.Join(filepath.Dir(initdb), "postgres"), "-h", host, "-p", port, "-k", "", "-F")
-	}
-	d.start()
-	return d
+	})
 }
 
 // startHAProxy returns its address, and a wait for its opinion of a replica.

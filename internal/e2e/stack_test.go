@@ -21,14 +21,14 @@ import (
 // stack is the example's surroundings in production: PostgreSQL, Redis and three NATS nodes.
 type stack struct {
 	bin, databaseURL, redisCLI string
-	db, cache                  *daemon
+	db, cache                  *testkit.Daemon
 	stream                     jetstream.Stream
 	env                        []string
 }
 
 func testRealStack(t *testing.T, bin string) {
-	redis, initdb := program(t, "redis-server", ""), program(t, "initdb", "/usr/lib/postgresql/*/bin/initdb")
-	s := &stack{bin: bin, db: startPostgres(t, initdb), cache: startRedis(t, redis), redisCLI: filepath.Join(filepath.Dir(redis), "redis-cli")}
+	redis := testkit.Program(t, "redis-server", "")
+	s := &stack{bin: bin, db: testkit.StartPostgres(t), cache: startRedis(t, redis), redisCLI: filepath.Join(filepath.Dir(redis), "redis-cli")}
 	cluster := natstest.StartCluster(t)
 	js := natstest.Connect(t, cluster.URL())
 	var err error
@@ -42,9 +42,9 @@ func testRealStack(t *testing.T, bin string) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	s.databaseURL = "postgres://app@" + s.db.addr + "/postgres?sslmode=disable"
+	s.databaseURL = "postgres://app@" + s.db.Addr + "/postgres?sslmode=disable"
 	s.env = []string{
-		"NATS_URL=" + cluster.URL(), "DATABASE_URL=" + s.databaseURL, "REDIS_URL=redis://" + s.cache.addr,
+		"NATS_URL=" + cluster.URL(), "DATABASE_URL=" + s.databaseURL, "REDIS_URL=redis://" + s.cache.Addr,
 		"DRAIN_DELAY=700ms", "HTTP_QUIET_PERIOD=500ms", "HTTP_IDLE_GRACE=1s", "HEALTH_INTERVAL=200ms",
 	}
 
@@ -79,7 +79,7 @@ func (s *stack) awaitEmptyStream(t *testing.T) {
 }
 
 func (s *stack) rollBehindHAProxy(t *testing.T) {
-	haproxy := program(t, "haproxy", "/usr/sbin/haproxy")
+	haproxy := testkit.Program(t, "haproxy", "/usr/sbin/haproxy")
 	replicas, stop := s.startReplicas(t)
 	front, awaitRouted := startHAProxy(t, haproxy, replicas)
 	traffic := placeOrders(t, front, steady)
@@ -99,7 +99,7 @@ func (s *stack) rollBehindHAProxy(t *testing.T) {
 
 // rollBehindNginx has no health checks to wait for: nginx learns of a stop from a refused connection.
 func (s *stack) rollBehindNginx(t *testing.T, p pace) {
-	nginx := program(t, "nginx", "/usr/sbin/nginx")
+	nginx := testkit.Program(t, "nginx", "/usr/sbin/nginx")
 	replicas, stop := s.startReplicas(t, "HTTP_QUIET_PERIOD=0s")
 	front := startNginx(t, nginx, replicas)
 	traffic := placeOrders(t, front, p)
@@ -167,10 +167,10 @@ func (s *stack) surviveOutages(t *testing.T) {
 	cached := placeAndFind(t, replicas[0])
 	testkit.Until(t, "the order is in Redis", func() bool {
 		get(replicas[0].api + cached)
-		out, _ := exec.Command(s.redisCLI, "-u", "redis://"+s.cache.addr, "EXISTS", "order:"+filepath.Base(cached)).Output()
+		out, _ := exec.Command(s.redisCLI, "-u", "redis://"+s.cache.Addr, "EXISTS", "order:"+filepath.Base(cached)).Output()
 		return strings.TrimSpace(string(out)) == "1"
 	})
-	s.db.stop()
+	s.db.Stop()
 	var waiting []string
 	for _, r := range replicas {
 		waiting = append(waiting, place(t, r)) // before the check has noticed
@@ -185,8 +185,8 @@ func (s *stack) surviveOutages(t *testing.T) {
 		waiting = append(waiting, place(t, r))
 	}
 
-	s.db.start()
-	s.cache.stop()
+	s.db.Start()
+	s.cache.Stop()
 	for _, r := range replicas {
 		r.awaitReadiness(`200 {"status":"ready","checks":{"database":{"status":"up"},"nats":{"status":"up"},"redis":{"status":"down","optional":true}}`)
 		if got := get(r.api + cached); !strings.HasPrefix(got, "200") {
