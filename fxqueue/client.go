@@ -37,6 +37,7 @@ type Client struct {
 	letters  *letters.Store
 	replayer *letters.Replayer
 	group    *consume.Group
+	starting *broker.Step // of the group
 
 	// These are added after newClient, since consumers may depend on the Client, and before the start.
 	durables    []*consume.Durable // sorted by stream and name
@@ -72,7 +73,7 @@ func newClient(o Options, streams []Stream, seq *fxdrain.Sequence, tracing *hand
 		declared = append(declared, broker.Stream(s))
 	}
 	c.link = broker.New(broker.Config{
-		NATS: dial, Hosts: c.hosts, Domain: o.Domain, Streams: declared,
+		NATS: dial, Hosts: c.hosts, Domain: o.Domain, Streams: declared, Optional: o.OptionalCheck,
 		ConnectTimeout: o.ConnectTimeout, PublishTimeout: o.PublishTimeout, MaxPendingPublishes: o.MaxPendingPublishes,
 		TraceSend: tracing.StartSend, Stopping: seq.Draining(), Fail: seq.Stop, Log: log, Timers: t.Broker,
 	})
@@ -96,14 +97,28 @@ func (c *Client) Conn() *nats.Conn { return c.link.Conn() }
 // and other calls of the app's own.
 func (c *Client) JetStream() jetstream.JetStream { return c.link.JetStream() }
 
-func (c *Client) open(ctx context.Context) (err error) {
+func (c *Client) open(ctx context.Context) error {
 	c.opened.Store(true)
 	c.log.Info("options", append(c.options.fields(), zap.String("brokers", c.hosts))...)
 	settings.Warn(c.log, Options{})
-	if err := c.link.Open(ctx); err != nil {
-		return fmt.Errorf("fxqueue: %w", err)
+	return c.link.Open(ctx, func(ctx context.Context) error {
+		if c.options.DisableConsumers {
+			return nil
+		}
+		return c.group.Reserve(ctx)
+	})
+}
+
+func (c *Client) startConsumers(ctx context.Context) (err error) {
+	c.starting, err = c.link.Step(ctx, c.group.Start)
+	return err
+}
+
+func (c *Client) drainConsumers(ctx context.Context) error {
+	if !c.starting.End() {
+		return nil // an optional broker never came
 	}
-	return nil
+	return c.group.Drain(ctx)
 }
 
 func (c *Client) close(ctx context.Context) error {

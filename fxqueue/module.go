@@ -79,7 +79,7 @@ func provideClient(p clientParams) (*Client, error) {
 	p.Lifecycle.Append(fx.Hook{OnStart: c.open, OnStop: c.close})
 	p.Sequence.OnOutcome(c.closeIfNeverOpened)
 	if !c.options.DisableConsumers {
-		p.Lifecycle.Append(fx.Hook{OnStart: c.group.Reserve, OnStop: c.group.Finish})
+		p.Lifecycle.Append(fx.Hook{OnStop: c.group.Finish})
 	}
 	return c, nil
 }
@@ -124,7 +124,7 @@ func register(p registerParams) (err error) {
 	warnIfHidden(p, "fxqueue.AsSubscription", "fxqueue.subscriptions", p.Subscriptions)
 	warnIfHidden(p, "fxqueue.AsStream", "fxqueue.streams", c.streams)
 	if !c.options.DisableConsumers {
-		p.Lifecycle.Append(fx.Hook{OnStart: c.group.Start, OnStop: c.group.Drain})
+		p.Lifecycle.Append(fx.Hook{OnStart: c.startConsumers, OnStop: c.drainConsumers})
 	}
 	if p.Meters == nil {
 		return nil

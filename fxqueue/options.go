@@ -40,8 +40,8 @@ type Options struct {
 	// ConnectTimeout is how long the start waits for the broker.
 	// Default 10s; NATS_CONNECT_TIMEOUT.
 	ConnectTimeout time.Duration `env:"NATS_CONNECT_TIMEOUT"`
-	// OptionalCheck keeps the app ready during an outage: the "nats" check is
-	// only shown. Default false; NATS_OPTIONAL_CHECK.
+	// OptionalCheck lets the app start, and stay ready, while the broker is down:
+	// the "nats" check is only shown. Default false; NATS_OPTIONAL_CHECK.
 	OptionalCheck bool `env:"NATS_OPTIONAL_CHECK"`
 
 	// PublishTimeout is how long a publish is retried.

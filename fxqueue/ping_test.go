@@ -3,6 +3,7 @@ package fxqueue_test
 import (
 	"bytes"
 	"context"
+	"errors"
 	"net"
 	"sync/atomic"
 	"testing"
@@ -133,8 +134,11 @@ func (c hooked) Read(p []byte) (int, error) {
 	return n, err
 }
 
-func TestAPublishThatFailsDuringTheLastFlushFailsTheStop(t *testing.T) {
-	s, _ := setup(t)
+// inTheLastFlush stops an app, and calls publish while the connection's last ping is unanswered.
+func inTheLastFlush(t *testing.T, timeout time.Duration, publish func(*fxqueue.Client, *observer.ObservedLogs)) (stopErr error) {
+	s, b := setup(t)
+	must(b.Conn().SubscribeSync("unanswered"))
+	ok(b.Conn().FlushTimeout(testkit.Patience))
 	hook, g := &pingHook{}, newGate(t)
 	core, logs := observer.New(zap.ErrorLevel)
 	// No health module, so that the flush sends the only ping.
@@ -142,14 +146,37 @@ func TestAPublishThatFailsDuringTheLastFlushFailsTheStop(t *testing.T) {
 	app := fx.New(fx.NopLogger, fxdrain.Module, fxqueue.Module, draintest.Option, deadline(testkit.Patience),
 		fx.Supply(zap.New(core), testbroker.URL(s.URL())), fx.Populate(&client),
 		options(func(o *fxqueue.Options) {
-			o.Connect, o.PublishTimeout = []nats.Option{nats.SetCustomDialer(hook)}, time.Millisecond
+			o.Connect, o.PublishTimeout = []nats.Option{nats.SetCustomDialer(hook)}, timeout
 		}))
 	ok(app.Start(t.Context()))
 	hook.onPong.Store(new(func() { _ = g.then(succeed)(t.Context(), nil) }))
 	stopped := usercode.Go(func() error { return app.Stop(context.Background()) })
 	testkit.Receive(t, g.entered)
-	must(client.JetStream().PublishAsync("nowhere", nil))
-	testkit.Until(t, "the publish fails", func() bool { return logs.FilterMessage("an asynchronous publish failed").Len() > 0 })
+	publish(client, logs)
 	g.open()
-	wantError(t, testkit.Receive(t, stopped), "1 publishes")
+	return testkit.Receive(t, stopped)
+}
+
+func TestAPublishDuringTheLastFlushIsRefused(t *testing.T) {
+	ok(inTheLastFlush(t, time.Second, func(client *fxqueue.Client, _ *observer.ObservedLogs) {
+		_, asyncErr := client.PublishAsync(t.Context(), order)
+		_, err := client.Publish(t.Context(), order)
+		if !errors.Is(asyncErr, nats.ErrConnectionClosed) || !errors.Is(err, nats.ErrConnectionClosed) {
+			t.Errorf("PublishAsync gave %v, and Publish %v", asyncErr, err)
+		}
+	}))
+}
+
+// The app's own calls on Client.JetStream cannot be refused.
+func TestAPublishThatFailsDuringTheLastFlushFailsTheStop(t *testing.T) {
+	wantError(t, inTheLastFlush(t, time.Millisecond, func(client *fxqueue.Client, logs *observer.ObservedLogs) {
+		must(client.JetStream().PublishAsync("nowhere", nil))
+		testkit.Until(t, "the publish fails", func() bool { return logs.FilterMessage("an asynchronous publish failed").Len() > 0 })
+	}), "1 publishes")
+}
+
+func TestAPublishThatTheLastFlushLeavesUnconfirmedFailsTheStop(t *testing.T) {
+	wantError(t, inTheLastFlush(t, time.Hour, func(client *fxqueue.Client, _ *observer.ObservedLogs) {
+		must(client.JetStream().PublishAsync("unanswered", nil))
+	}), "1 publishes")
 }

@@ -60,7 +60,8 @@ func (c *Client) Publish(ctx context.Context, m Outgoing) (*jetstream.PubAck, er
 //
 // The channel gets the outcome, and may be ignored: a failure is also logged and
 // counted, and one during a stop makes the exit non-zero. A message that has to
-// be sent again may be stored after later ones.
+// be sent again may be stored after later ones. Once the Client is closing, both
+// methods refuse with an error that matches nats.ErrConnectionClosed.
 func (c *Client) PublishAsync(ctx context.Context, m Outgoing) (<-chan error, error) {
 	m.Data = bytes.Clone(m.Data)
 	msg, err := m.encode()

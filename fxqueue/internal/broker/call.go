@@ -38,9 +38,6 @@ type API struct {
 // API returns the link's calls, made as the policy says.
 func (l *Link) API(policy Policy) API { return API{l, policy} }
 
-// StartAPI returns the calls for a step of the start. See [Link.LimitStart].
-func (l *Link) StartAPI() API { return l.API(Policy{RetryFor: l.config.ConnectTimeout}) }
-
 // call is the one path of every request. send makes one try, and subjects are
 // the patterns that it publishes to, as a denial would name them.
 func call[T any](ctx context.Context, a API, send func(context.Context) (T, error), subjects ...string) (result T, err error) {

@@ -9,6 +9,11 @@
 // retried. No other package does either. A call that meets a reconnect or an
 // election fails with an error that is [Transient].
 //
+// # The start
+//
+// [Link.Open] and each later [Step] run in their start hooks. Only with an
+// optional broker can they be left to finish in the background.
+//
 // # Denials
 //
 // The server does not answer a request that the NATS user may not make. It sends

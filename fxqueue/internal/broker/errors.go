@@ -38,7 +38,7 @@ func Transient(err error) bool {
 	}
 	_, socket := errors.AsType[*net.OpError](err)
 	return socket || slices.ContainsFunc([]error{
-		ErrDisconnected, context.DeadlineExceeded, nats.ErrDisconnected, nats.ErrNoResponders, nats.ErrReconnectBufExceeded,
+		ErrDisconnected, errStarting, context.DeadlineExceeded, nats.ErrDisconnected, nats.ErrNoResponders, nats.ErrReconnectBufExceeded,
 		jetstream.ErrNoStreamResponse, jetstream.ErrAsyncPublishTimeout, jetstream.ErrTooManyStalledMsgs,
 	}, func(passing error) bool { return errors.Is(err, passing) })
 }

@@ -1,7 +1,6 @@
 package broker
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,7 +16,7 @@ import (
 	"github.com/fxgrace/fxgrace/internal/usercode"
 )
 
-// Config describes a Link. Only Domain and Streams may be left empty.
+// Config describes a Link. Only Domain, Streams and Optional may be left empty.
 type Config struct {
 	// NATS is what to dial with. Its callbacks run after the link's own.
 	NATS nats.Options
@@ -27,6 +26,8 @@ type Config struct {
 	Domain string
 	// Streams are made when they are missing, at the start and later.
 	Streams []Stream
+	// Optional lets the start go on without the broker. See [Step].
+	Optional bool
 
 	// ConnectTimeout bounds each step of the start, and PublishTimeout the retries of a publish.
 	ConnectTimeout, PublishTimeout time.Duration
@@ -71,6 +72,10 @@ type Link struct {
 	cancel     context.CancelFunc
 	background sync.WaitGroup
 
+	lastStep   atomic.Pointer[Step] // these three are set only with Config.Optional
+	late       atomic.Bool          // a start hook has returned before its step
+	unprepared atomic.Bool          // Open is not done, so a publish could be dropped or refused
+
 	denials            denials
 	dialErr, streamErr atomic.Pointer[error]
 	serverVersion      atomic.Pointer[string] // nil until Open has connected
@@ -78,6 +83,7 @@ type Link struct {
 	openPulls          atomic.Int64
 
 	asyncSlots    chan struct{} // holds a value for each pending PublishAsync
+	closing       atomic.Bool   // refuses new publishes
 	publishing    atomic.Int64  // calls of Publish and PublishAsync that have no outcome yet
 	publishFailed atomic.Int64
 	lostInStop    atomic.Int64 // asynchronous publishes that failed during the stop
@@ -134,57 +140,13 @@ func (l *Link) Context() context.Context { return l.ctx }
 // Go runs a task that must return once ctx ends. Closing the link waits for it.
 func (l *Link) Go(task func(ctx context.Context)) { l.background.Go(func() { task(l.ctx) }) }
 
-// Open waits for a server, and makes the declared streams. After an error the link is closed.
-func (l *Link) Open(ctx context.Context) error {
-	if err := l.dial(); err != nil {
-		return err
-	}
-	ctx, cancel := l.LimitStart(ctx)
-	defer cancel()
-	err := l.awaitServer(ctx)
-	if err == nil {
-		l.checkVersion(l.conn)
-		err = l.openStreams(ctx)
-	}
-	if err != nil {
-		l.Disconnect()
-		return err
-	}
-	l.Go(l.watchStreams)
-	return nil
-}
-
-// WasOpened says whether Open has reached a server. Until then, a call could dial too early.
-func (l *Link) WasOpened() bool { return l.serverVersion.Load() != nil }
-
-func (l *Link) awaitServer(ctx context.Context) error {
-	refused := func() bool { return errors.Is(load(&l.dialErr), nats.ErrAuthorization) }
-	wait.Until(ctx, func() bool { return l.conn.IsConnected() || refused() })
-	switch hosts := l.config.Hosts; {
-	case l.conn.IsConnected():
-		return nil
-	case errors.Is(ctx.Err(), context.Canceled):
-		return ctx.Err()
-	case refused():
-		return fmt.Errorf("NATS at %s refused our credentials: check NATS_CREDS, NATS_TOKEN or the user in NATS_URL: %w", hosts, nats.ErrAuthorization)
-	default:
-		return fmt.Errorf("could not connect to NATS at %s: check NATS_URL: %w (%s)", hosts, cmp.Or(load(&l.dialErr), ctx.Err()), whyEnded(ctx).Error())
-	}
-}
-
-// LimitStart bounds one step of the start by ConnectTimeout. An error then names
-// that setting, unless ctx ended first: fxdrain names fx.StartTimeout itself.
-func (l *Link) LimitStart(ctx context.Context) (context.Context, context.CancelFunc) {
-	return context.WithTimeoutCause(ctx, l.config.ConnectTimeout, connectTimeoutError(l.config.ConnectTimeout))
-}
-
 // Check says why the link is of no use, or returns nil. It makes a round trip,
 // because a link that loses every packet still reads as connected.
 func (l *Link) Check(ctx context.Context) error {
 	if err := l.API(Policy{}).Ping(ctx); err != nil {
 		return fmt.Errorf("NATS at %s: %w", l.config.Hosts, err)
 	}
-	return errors.Join(load(&l.streamErr), l.denials.inboxError())
+	return errors.Join(l.starting(), load(&l.streamErr), l.denials.inboxError())
 }
 
 // CountPulls adds to the number of open pulls. The link neither closes nor
@@ -194,10 +156,11 @@ func (l *Link) CountPulls(delta int64) { l.openPulls.Add(delta) }
 // Moving says that the link is about to leave its server, so no pull should be opened.
 func (l *Link) Moving() bool { return l.moving.Load() }
 
-// Close waits until the server has confirmed every publish and every ack, and
-// no pull is open. It then flushes and disconnects. If ctx ends first it still
+// Close refuses new publishes, and waits until the server has confirmed the others
+// and every ack, and no pull is open. It then flushes and disconnects. If ctx ends first it still
 // disconnects, and the error counts what was never confirmed.
 func (l *Link) Close(ctx context.Context, unconfirmedAcks func() int) error {
+	l.closing.Store(true)
 	pending := func() int { return int(l.publishing.Load()) + l.js.PublishAsyncPending() }
 	wait.Until(ctx, func() bool { return unconfirmedAcks()+pending() == 0 && l.openPulls.Load() == 0 })
 	// In this order, a publish that is failing just now is counted at least once.
@@ -215,8 +178,8 @@ func (l *Link) Close(ctx context.Context, unconfirmedAcks func() int) error {
 	case <-ctx.Done():
 		err = ctx.Err()
 	}
-	// nats.go reports a failed publish only after it has stopped counting it as pending.
-	publishes = max(publishes, int(l.lostInStop.Load()))
+	// Calls on the app's own JetStream cannot be refused, so some may have come during the flush.
+	publishes = max(publishes, l.js.PublishAsyncPending()+int(l.lostInStop.Load()))
 	switch {
 	case acks+publishes > 0:
 		return fmt.Errorf("NATS at %s did not confirm %d acks, whose messages will be delivered again, and %d publishes, which may be lost",

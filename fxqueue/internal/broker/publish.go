@@ -18,10 +18,12 @@ import (
 // Publish stores one of the app's messages, which must have an ID so that a retry
 // stores no second copy. Unlike [API.Store] it is traced, counted, and waited for by Close.
 func (l *Link) Publish(ctx context.Context, msg *nats.Msg) (*jetstream.PubAck, error) {
-	l.publishing.Add(1)
+	if err := l.admit(); err != nil {
+		return nil, publishError(msg, err)
+	}
 	defer l.publishing.Add(-1)
 	ctx, endSpan := l.config.TraceSend(ctx, msg)
-	ack, err := l.publishAPI().Store(ctx, msg)
+	ack, err := l.store(ctx, msg)
 	endSpan(err)
 	if err != nil {
 		l.publishFailed.Add(1)
@@ -41,7 +43,10 @@ func (l *Link) PublishAsync(ctx context.Context, msg *nats.Msg) (<-chan error, e
 	case <-ctx.Done():
 		return nil, fmt.Errorf("fxqueue: %d publishes are pending, the limit of QUEUE_MAX_PENDING_PUBLISHES: %w", cap(l.asyncSlots), ctx.Err())
 	}
-	l.publishing.Add(1)
+	if err := l.admit(); err != nil {
+		<-l.asyncSlots
+		return nil, publishError(msg, err)
+	}
 	denied := make(chan *DeniedError, 1)
 	stopWatching := l.OnDeniedPublish(msg.Subject, func(e *DeniedError) {
 		select {
@@ -56,7 +61,11 @@ func (l *Link) PublishAsync(ctx context.Context, msg *nats.Msg) (<-chan error, e
 	}
 	ctx, endSpan := l.config.TraceSend(ctx, msg)
 	// The first try is sent from here, to keep the caller's order.
-	first, err := l.async.PublishMsgAsync(msg, jetstream.WithRetryAttempts(0))
+	var first jetstream.PubAckFuture
+	err := errStarting
+	if !l.unprepared.Load() {
+		first, err = l.async.PublishMsgAsync(msg, jetstream.WithRetryAttempts(0))
+	}
 	if err != nil && !Transient(err) {
 		endSpan(err)
 		release()
@@ -78,8 +87,25 @@ func (l *Link) PublishAsync(ctx context.Context, msg *nats.Msg) (<-chan error, e
 // FailedPublishes counts the app's publishes that no stream confirmed.
 func (l *Link) FailedPublishes() int64 { return l.publishFailed.Load() }
 
-func (l *Link) publishAPI() API {
-	return l.API(Policy{RetryFor: l.config.PublishTimeout, Insist: true})
+// admit counts a publish in, unless the link is closing. It counts first, so that
+// Close waits for every publish that did not see it begin.
+func (l *Link) admit() error {
+	if l.publishing.Add(1); l.closing.Load() {
+		l.publishing.Add(-1)
+		l.publishFailed.Add(1)
+		return fmt.Errorf("the app has stopped, so nothing was sent: %w", nats.ErrConnectionClosed)
+	}
+	return nil
+}
+
+// store is [API.Store] for the app's messages, which wait for Open.
+func (l *Link) store(ctx context.Context, msg *nats.Msg) (*jetstream.PubAck, error) {
+	return call(ctx, l.API(Policy{RetryFor: l.config.PublishTimeout, Insist: true}), func(ctx context.Context) (*jetstream.PubAck, error) {
+		if l.unprepared.Load() {
+			return nil, errStarting
+		}
+		return l.tryStore(ctx, msg)
+	}, msg.Subject)
 }
 
 // publishError returns nil if err is.
@@ -107,7 +133,7 @@ func (l *Link) confirm(first jetstream.PubAckFuture, denied <-chan *DeniedError,
 		case <-ctx.Done():
 		}
 	}
-	_, err := l.publishAPI().Store(ctx, msg)
+	_, err := l.store(ctx, msg)
 	return err
 }
 
@@ -124,14 +150,16 @@ func (l *Link) reportLostPublish(ctx context.Context, msg *nats.Msg, err error) 
 // Store returns once a stream has confirmed msg. A try that timed out may still
 // have stored it, so msg needs an ID unless a second copy does no harm.
 func (a API) Store(ctx context.Context, msg *nats.Msg) (*jetstream.PubAck, error) {
-	return call(ctx, a, func(ctx context.Context) (*jetstream.PubAck, error) {
-		ack, err := a.link.js.PublishMsg(ctx, msg, jetstream.WithRetryAttempts(0))
-		// A stream without a leader is as silent as no stream at all.
-		if errors.Is(err, jetstream.ErrNoStreamResponse) && a.link.noStreamTakes(ctx, msg.Subject) {
-			err = fmt.Errorf("no stream takes this subject: %w", Explain(jetstream.ErrStreamNotFound))
-		}
-		return ack, err
-	}, msg.Subject)
+	return call(ctx, a, func(ctx context.Context) (*jetstream.PubAck, error) { return a.link.tryStore(ctx, msg) }, msg.Subject)
+}
+
+func (l *Link) tryStore(ctx context.Context, msg *nats.Msg) (*jetstream.PubAck, error) {
+	ack, err := l.js.PublishMsg(ctx, msg, jetstream.WithRetryAttempts(0))
+	// A stream without a leader is as silent as no stream at all.
+	if errors.Is(err, jetstream.ErrNoStreamResponse) && l.noStreamTakes(ctx, msg.Subject) {
+		err = fmt.Errorf("no stream takes this subject: %w", Explain(jetstream.ErrStreamNotFound))
+	}
+	return ack, err
 }
 
 // noStreamTakes says false if it cannot tell, as when the user may not list streams.
