@@ -74,4 +74,7 @@ type Backlog struct {
 }
 
 // Busy counts the messages that are not yet settled.
-func (b Backlog) Busy() int { return b.Waiting + b.Running + b.Settling + b.Unwanted }
+func (b Backlog) Busy() int { return b.Active() + b.Settling }
+
+// Active is Busy without the settling messages, which need no worker and so leave room for new ones.
+func (b Backlog) Active() int { return b.Waiting + b.Running + b.Unwanted }

@@ -159,9 +159,9 @@ func (l *Ledger[T]) move(e *Entry[T], to stage) {
 	l.signalRoom()
 }
 
-// signalRoom wakes the puller once few enough messages are unsettled. The caller holds mu.
+// signalRoom wakes the puller once few enough messages are waiting or running. The caller holds mu.
 func (l *Ledger[T]) signalRoom() {
-	if len(l.waiting)+l.running+l.settling <= l.lowWater {
+	if len(l.waiting)+l.running <= l.lowWater {
 		wait.Signal(l.room)
 	}
 }
@@ -262,11 +262,11 @@ func (l *Ledger[T]) Close() {
 }
 
 // NotifyAt has Room signalled whenever a message moves on and leaves at most
-// busy messages unsettled.
-func (l *Ledger[T]) NotifyAt(busy int) {
+// active messages waiting or running.
+func (l *Ledger[T]) NotifyAt(active int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.lowWater = busy
+	l.lowWater = active
 }
 
 // Backlog returns a snapshot of the messages in hand.

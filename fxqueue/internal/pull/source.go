@@ -95,10 +95,10 @@ func (s *source) step(ctx context.Context, stopping bool) (worked, done bool) {
 			s.unpin(ctx)
 		}
 		return false, stopping && b.Busy() == 0
-	case b.Busy() > refillAt, b.Unwanted > 0, b.Longest > s.config.Timers.MaxWait, b.Held >= maxHeld, s.link.Moving():
+	case b.Active() > refillAt, b.Unwanted > 0, b.Longest > s.config.Timers.MaxWait, b.Held >= maxHeld, s.link.Moving():
 		return false, false
 	}
-	return s.pull(ctx, b, s.config.Workers+ahead-b.Busy()), false
+	return s.pull(ctx, b, s.config.Workers+ahead-b.Active()), false
 }
 
 // pull asks for up to room messages, and returns when that request has ended. It

@@ -96,7 +96,8 @@ func (w *window) plan(b ledger.Backlog, room int, t *terms) (request pullRequest
 		request.MaxBytes = min(free, t.maxBytes)
 	case byCount && free >= w.budget.largest:
 		request.Batch = min(request.Batch, free/w.budget.largest)
-	case byCount && b.Busy() < w.workers: // it starts at once, and so needs no buffer
+	// It starts at once, and so needs no buffer. Settling messages keep their bytes, so they may not pile up beyond the share.
+	case byCount && (b.Busy() < w.workers || b.Active() < w.workers && free > 0):
 		request.Batch, request.Expires, needsTurn = 1, largeExpiry, true
 	default:
 		request.Batch = 0

@@ -47,6 +47,15 @@ func TestNoPullCanBringMoreThanItsShareAndAnIdleWorkerAlwaysGetsOne(t *testing.T
 	}
 }
 
+func TestSettlingMessagesTakeBytesAndNoWorker(t *testing.T) {
+	w := window{budget: NewBudget(20, 1<<20), workers: 1, tooLarge: true}
+	for bytes, want := range map[int]int{100: 1, w.budget.share: 0} {
+		if request, _ := w.plan(ledger.Backlog{Settling: 5, Bytes: bytes}, 1, newTerms(jetstream.ConsumerConfig{}, nil)); request.Batch != want {
+			t.Errorf("with %d bytes settling it asks for %d messages, want %d", bytes, request.Batch, want)
+		}
+	}
+}
+
 func TestALargeMessageArrivesFromAServerThatIsSlowToLoadIt(t *testing.T) {
 	limits := newTerms(jetstream.ConsumerConfig{}, nil)
 	for _, loading := range []time.Duration{time.Millisecond, 300 * time.Millisecond, 3 * time.Second} {
