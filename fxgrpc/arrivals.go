@@ -3,18 +3,20 @@ package fxgrpc
 import (
 	"context"
 	"sync"
-	"time"
 
 	"google.golang.org/grpc/peer"
+
+	"github.com/fxgrace/fxgrace/internal/serve"
 )
 
-// arrivals notices, during a stop, that routing still sends new connections here.
-// A nil *arrivals notices nothing.
+// arrivals decides which calls show, during a stop, that routing still sends new
+// connections here. A nil *arrivals, which is the early backend's, notes nothing.
 type arrivals struct {
+	serve.Arrivals
+
 	mu sync.Mutex
 	// grpc-go makes one Peer for each connection. False is one that has made a single health check.
 	counted map[*peer.Peer]bool
-	last    time.Time
 }
 
 func newArrivals() *arrivals { return &arrivals{counted: map[*peer.Peer]bool{}} }
@@ -37,24 +39,7 @@ func (a *arrivals) note(ctx context.Context, mayBeProbe bool) {
 	case mayBeProbe && !seen:
 		a.counted[p] = false
 	case !counted:
-		a.counted[p], a.last = true, time.Now()
-	}
-}
-
-// awaitQuiet returns once a period has passed with no arrival, counted at the
-// earliest from since, or when ctx ends.
-func (a *arrivals) awaitQuiet(ctx context.Context, since time.Time, period time.Duration) {
-	for {
-		a.mu.Lock()
-		left := period - min(time.Since(since), time.Since(a.last))
-		a.mu.Unlock()
-		if left <= 0 {
-			return
-		}
-		select {
-		case <-time.After(left):
-		case <-ctx.Done():
-			return
-		}
+		a.counted[p] = true
+		a.Note()
 	}
 }

@@ -12,8 +12,9 @@ import (
 	"google.golang.org/grpc"
 )
 
-// backend is one grpc.Server and its connections. It has no socket of its own, so
-// it can stop gracefully while the listener stays open.
+// backend is one grpc.Server and its connections. GracefulStop, the only way to have
+// grpc-go send its GOAWAYs, also closes the server's listener. So a backend has no socket
+// of its own: it is handed its connections, and can retire while the port stays open.
 type backend struct {
 	server   *grpc.Server
 	calls    *calls
@@ -113,6 +114,7 @@ func (b *backend) adopt(accepted net.Conn) bool {
 	return true
 }
 
+// track wraps a connection and adds it to the backend, or returns nil if that is sealed.
 func (b *backend) track(accepted net.Conn) *conn {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -181,7 +183,7 @@ func (b *backend) abort() (cut int) {
 	return cut
 }
 
-// handoff is the listener of a backend's grpc.Server.
+// handoff is the listener of a backend's grpc.Server. It yields what adopt sends it.
 type handoff struct {
 	addr   net.Addr
 	conns  chan net.Conn

@@ -2,7 +2,6 @@ package fxgrpc
 
 import (
 	"context"
-	"fmt"
 	"maps"
 	"slices"
 	"sync"
@@ -12,37 +11,30 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
+	"github.com/fxgrace/fxgrace/internal/serve"
 )
 
-// calls admits and counts the calls of both backends. guard.go runs them.
+// calls admits, runs and counts the calls of both backends, so the limits hold across
+// the two, and the drain has one place to wait. The health service does not pass through it.
 type calls struct {
 	log      *zap.Logger
 	timeout  time.Duration
 	draining <-chan struct{}
 	counter  *fxdrain.Counter
-	refusals throttle
+	refusals serve.Throttle
 
 	running   sync.WaitGroup // the handlers' goroutines
 	cancelled chan struct{}  // closed at the work deadline
 
 	// Written only before the server starts, under mu.
-	methods  map[string]*method
+	methods  map[string]*serve.Endpoint
 	declared []string
 
+	// mu is held while a slot is taken or freed, so that abandon sees each call either
+	// as running or as answered.
 	mu             sync.Mutex
-	unary, streams slots
+	unary, streams serve.Slots
 	abandoned      bool
-}
-
-// slots is a concurrency limit that never queues. It only counts unless limit is positive.
-type slots struct{ limit, used int }
-
-// method is one method's counts, which calls.mu guards.
-type method struct {
-	name  string
-	slots *slots
-
-	running, shed, timedOut, panicked int
 }
 
 // unknownMethod stands for all that a grpc.UnknownServiceHandler serves, whose names are the client's choice.
@@ -51,9 +43,9 @@ const unknownMethod = "(unknown)"
 func newCalls(o Options, seq *fxdrain.Sequence, log *zap.Logger) *calls {
 	c := &calls{
 		log: log, timeout: o.CallTimeout, draining: seq.Draining(), counter: seq.Counter("calls"), cancelled: make(chan struct{}),
-		unary: slots{limit: o.MaxInFlight}, streams: slots{limit: o.MaxStreams},
+		unary: serve.Slots{Limit: o.MaxInFlight}, streams: serve.Slots{Limit: o.MaxStreams},
 	}
-	c.methods = map[string]*method{unknownMethod: {name: unknownMethod, slots: &c.streams}}
+	c.methods = map[string]*serve.Endpoint{unknownMethod: {Name: unknownMethod, Shared: &c.streams}}
 	return c
 }
 
@@ -61,11 +53,12 @@ func fullName(desc *grpc.ServiceDesc, method string) string {
 	return "/" + desc.ServiceName + "/" + method
 }
 
+// declare adds the methods of a service, so that each has its counts from the start.
 func (c *calls) declare(desc *grpc.ServiceDesc) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.declared = append(c.declared, desc.ServiceName)
-	add := func(name string, s *slots) { c.methods[name] = &method{name: name, slots: s} }
+	add := func(name string, s *serve.Slots) { c.methods[name] = &serve.Endpoint{Name: name, Shared: s} }
 	for _, m := range desc.Methods {
 		add(fullName(desc, m.MethodName), &c.unary)
 	}
@@ -76,7 +69,7 @@ func (c *calls) declare(desc *grpc.ServiceDesc) {
 
 func (c *calls) services() []string { return c.declared }
 
-func (c *calls) method(name string) *method {
+func (c *calls) method(name string) *serve.Endpoint {
 	if m, ok := c.methods[name]; ok {
 		return m
 	}
@@ -84,30 +77,27 @@ func (c *calls) method(name string) *method {
 }
 
 // admit takes a slot, which end gives back, or returns the status of a refusal.
-func (c *calls) admit(m *method) error {
+func (c *calls) admit(m *serve.Endpoint) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
 	case c.abandoned: // it was on its way at the work deadline, and fails like those that were running
 		c.counter.AddAbandoned(1)
 		return errShuttingDown
-	case m.slots.limit > 0 && m.slots.used >= m.slots.limit:
-		m.shed++
+	case !m.Take():
+		m.Shed.Add(1)
 		return errOverloaded
 	}
-	m.slots.used++
-	m.running++
 	c.running.Add(1)
 	return nil
 }
 
 // end frees a call's slot and delivers its answer in one step, so a call that
 // abandon does not name has its answer already. result must have room.
-func (c *calls) end(m *method, result chan<- error, answer error) {
+func (c *calls) end(m *serve.Endpoint, result chan<- error, answer error) {
 	defer c.running.Done()
 	c.mu.Lock()
-	m.slots.used--
-	m.running--
+	m.Free()
 	result <- answer
 	finished := !c.abandoned
 	c.mu.Unlock()
@@ -116,41 +106,20 @@ func (c *calls) end(m *method, result chan<- error, answer error) {
 	}
 }
 
-// count adds one to a method's count.
-func (c *calls) count(n *int) {
+func (c *calls) endpoints() []*serve.Endpoint {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	*n++
-}
-
-// snapshot returns a copy of each method's counts, by name.
-func (c *calls) snapshot() []method {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.copyMethods()
-}
-
-// copyMethods needs c.mu.
-func (c *calls) copyMethods() (methods []method) {
-	for _, name := range slices.Sorted(maps.Keys(c.methods)) {
-		methods = append(methods, *c.methods[name])
-	}
-	return methods
+	return slices.Collect(maps.Values(c.methods))
 }
 
 // abandon admits no more calls, counts those that are running as abandoned, and names them.
 func (c *calls) abandon() (names []string) {
 	c.mu.Lock()
+	defer c.mu.Unlock()
 	c.abandoned = true
-	methods := c.copyMethods()
-	c.mu.Unlock()
-	for _, m := range methods {
-		if m.running > 0 {
-			c.counter.AddAbandoned(m.running)
-			names = append(names, fmt.Sprintf("%s (%d)", m.name, m.running))
-		}
-	}
-	return names
+	running := serve.CountRunning(slices.Collect(maps.Values(c.methods)))
+	c.counter.AddAbandoned(running.Total())
+	return running.Names()
 }
 
 // cancelAll cancels the running handlers, and answers their clients without waiting for them.

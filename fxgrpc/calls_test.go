@@ -5,14 +5,15 @@ import (
 	"testing"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
+	"github.com/fxgrace/fxgrace/internal/serve"
 )
 
 func TestACallThatEndsAtTheWorkDeadlineIsAnsweredOrNamed(t *testing.T) {
 	t.Parallel()
 	for range 20_000 {
 		c := &calls{counter: new(fxdrain.Counter), cancelled: make(chan struct{})}
-		m := &method{name: "/shop.Orders/Place", slots: &c.unary}
-		c.methods = map[string]*method{m.name: m}
+		m := &serve.Endpoint{Name: "/shop.Orders/Place", Shared: &c.unary}
+		c.methods = map[string]*serve.Endpoint{m.Name: m}
 		named := make(chan []string)
 		err := c.run(t.Context(), m, nil, func(context.Context) error {
 			go func() {

@@ -2,7 +2,6 @@ package fxgrpc_test
 
 import (
 	"context"
-	"errors"
 	"net"
 	"testing"
 	"time"
@@ -144,35 +143,4 @@ func TestTheBacklogIsServedBeforeTheListenerCloses(t *testing.T) {
 		_ = conn.Close()
 	}
 	a.wantClean(stopped)
-}
-
-func TestOnlyTheServersOwnSocketIgnoresNewClientsBeforeItCloses(t *testing.T) {
-	t.Parallel()
-	for name, supplied := range map[string]net.Listener{"its own": nil, "one that may be shared": listen(t)} {
-		t.Run(name, func(t *testing.T) {
-			a := start(t, handlers{}, delay(time.Millisecond), configured(func(o *fxgrpc.Options) { o.Listener, o.QuietPeriod = supplied, 0 }))
-			// A second descriptor keeps the socket as it was when the server closed it.
-			kept, err := a.server.Listener().(*net.TCPListener).File()
-			if err != nil {
-				t.Fatal(err)
-			}
-			defer kept.Close()
-			a.wantClean(a.beginStop())
-
-			patience := testkit.Patience
-			if supplied == nil {
-				patience = 200 * time.Millisecond
-			}
-			conn, err := net.DialTimeout("tcp", a.server.Addr().String(), patience)
-			if err == nil {
-				_ = conn.Close()
-			}
-			if failure, ok := errors.AsType[net.Error](err); supplied == nil && (!ok || !failure.Timeout()) {
-				t.Errorf("got %v, want no answer: the close would reset a client that had connected", err)
-			}
-			if supplied != nil && err != nil {
-				t.Errorf("whoever shares the socket gets no more clients: %v", err)
-			}
-		})
-	}
 }

@@ -26,4 +26,19 @@
 // for fxdrain's delay, and then until new connections stop coming. Handlers run
 // undisturbed until the work deadline, when their contexts are cancelled with the
 // cause [fxdrain.ErrDeadline].
+//
+// # Inside
+//
+//	listener ─ conn ─ credentials ─ settlingConn ─ backend's grpc.Server ─ calls ─ interceptors ─ handler
+//
+// The Server has two backends, each a grpc.Server with every service: one for the
+// connections made before the stop, and one for those made during it.
+//
+// The Server, each backend, the calls and the arrivals have a lock each, for their own
+// fields. None is held while a handler runs or a client is waited for. A conn has one
+// that keeps its lingering close apart from grpc-go's last read.
+//
+// Beside grpc-go's goroutines and the accept loop, each backend has one that serves and
+// one that retires it, each call has one, and so does each connection that lingers. The
+// drain waits for them all, and at the work deadline reports those that it gives up on.
 package fxgrpc

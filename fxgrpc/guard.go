@@ -3,8 +3,6 @@ package fxgrpc
 import (
 	"context"
 	"errors"
-	"sync/atomic"
-	"time"
 
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
@@ -12,6 +10,7 @@ import (
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/internal/redact"
+	"github.com/fxgrace/fxgrace/internal/serve"
 	"github.com/fxgrace/fxgrace/internal/usercode"
 )
 
@@ -29,17 +28,18 @@ var (
 // the handler ignores its context or calls runtime.Goexit. Returning to grpc-go is
 // also the only way to wake a handler that is blocked on its stream. A handler that
 // is left behind keeps its slot, and the drain waits for it.
-func (c *calls) run(ctx context.Context, m *method, dismiss <-chan struct{}, handler func(context.Context) error) error {
+func (c *calls) run(ctx context.Context, m *serve.Endpoint, dismiss <-chan struct{}, handler func(context.Context) error) error {
 	if refusal := c.admit(m); refusal != nil {
-		if errors.Is(refusal, errOverloaded) && c.refusals.allow() {
-			c.warnOfRefusals(m)
+		if errors.Is(refusal, errOverloaded) && c.refusals.Allow(serve.WarnInterval) {
+			// A refusal has to be quick, so it does not wait for the logger.
+			c.running.Go(func() { c.log.Warn("refusing calls over the concurrency limit", zap.String("method", m.Name)) })
 		}
 		return refusal
 	}
 	ctx, cancel := context.WithCancelCause(context.WithValue(ctx, drainingKey{}, c.draining))
 	defer cancel(nil)
 	var timeout <-chan struct{}
-	if _, has := ctx.Deadline(); !has && m.slots == &c.unary && c.timeout > 0 {
+	if _, has := ctx.Deadline(); !has && m.Shared == &c.unary && c.timeout > 0 {
 		var stop context.CancelFunc
 		ctx, stop = context.WithTimeout(ctx, c.timeout)
 		defer stop()
@@ -51,12 +51,12 @@ func (c *calls) run(ctx context.Context, m *method, dismiss <-chan struct{}, han
 		select {
 		case err := <-result:
 			if err != nil && timeout != nil && errors.Is(ctx.Err(), context.DeadlineExceeded) {
-				return c.timedOut(m)
+				return timedOut(m)
 			}
 			return err
 		case <-timeout:
 			if errors.Is(ctx.Err(), context.DeadlineExceeded) {
-				return c.timedOut(m)
+				return timedOut(m)
 			}
 			timeout = nil // the client has left, and grpc-go's own limits count on our waiting
 		case <-c.cancelled:
@@ -72,17 +72,15 @@ func (c *calls) run(ctx context.Context, m *method, dismiss <-chan struct{}, han
 }
 
 // start runs the handler. Its slot is free by the time that its client has the result.
-func (c *calls) start(ctx context.Context, m *method, handler func(context.Context) error) <-chan error {
+func (c *calls) start(ctx context.Context, m *serve.Endpoint, handler func(context.Context) error) <-chan error {
 	result := make(chan error, 1)
 	go usercode.Call(func() error { return invoke(ctx, handler) }, func(err error) {
 		answer := err
 		defer func() { c.end(m, result, answer) }() // also if the logger calls runtime.Goexit
 		if usercode.IsCrash(err) {
 			answer = errInternal
-			c.count(&m.panicked)
-			logSafely(func() {
-				c.log.Error("handler panicked", zap.String("method", m.name), zap.Error(redact.Error(err)), usercode.Stack(err), fxdrain.LogContext(ctx))
-			})
+			m.Panicked.Add(1)
+			c.log.Error("handler panicked", zap.String("method", m.Name), zap.Error(redact.Error(err)), usercode.Stack(err), fxdrain.LogContext(ctx))
 		}
 	})
 	return result
@@ -93,28 +91,8 @@ const handlerFrame = "fxgrpc.invoke"
 
 func invoke(ctx context.Context, handler func(context.Context) error) error { return handler(ctx) }
 
-func (c *calls) timedOut(m *method) error {
-	c.count(&m.timedOut)
+// timedOut counts a call that the default deadline ended, and returns its status.
+func timedOut(m *serve.Endpoint) error {
+	m.TimedOut.Add(1)
 	return errTimedOut
-}
-
-// warnOfRefusals does not wait for the logger: a refusal has to be quick.
-func (c *calls) warnOfRefusals(m *method) {
-	c.running.Go(func() {
-		logSafely(func() { c.log.Warn("refusing calls over the concurrency limit", zap.String("method", m.name)) })
-	})
-}
-
-// logSafely keeps a panic in the app's logger from ending the process, since grpc-go recovers none.
-func logSafely(write func()) {
-	defer func() { _ = recover() }()
-	write()
-}
-
-// throttle keeps a condition that recurs from flooding the log.
-type throttle struct{ last atomic.Pointer[time.Time] }
-
-func (t *throttle) allow() bool {
-	last := t.last.Load()
-	return (last == nil || time.Since(*last) > 10*time.Second) && t.last.CompareAndSwap(last, new(time.Now()))
 }

@@ -3,6 +3,7 @@ package fxgrpc_test
 import (
 	"context"
 	"crypto/tls"
+	"flag"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -29,7 +30,10 @@ import (
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	_ = flag.Set("test.parallel", "24") // most tests wait for a timeout, not for a core
+	goleak.VerifyTestMain(m)
+}
 
 const (
 	serviceName  = "grpc.testing.TestService"

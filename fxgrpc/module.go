@@ -13,16 +13,15 @@ import (
 // It provides [Options] and [*Server].
 var Module = fx.Module("fxgrpc",
 	fxdrain.In(fxdrain.Servers),
-	fx.Provide(newOptions, provideServer),
-	fx.Provide(fx.Private, func() *origin { return new(origin) }),
+	fx.Provide(newOptions, provideServer, settings.NewSource[Options]),
 	fx.Invoke(func(lc fx.Lifecycle, s *Server) {
-		if !s.opts.held() {
+		if !s.listener.Held() {
 			lc.Append(fx.StartStopHook(s.listen, s.drain))
 		}
 	}),
 	// Nothing is routed to a socket that systemd holds, so it stops with no delay, as consumers do.
 	fx.Module("systemd", fxdrain.In(fxdrain.Consumers), fx.Invoke(func(lc fx.Lifecycle, s *Server) {
-		if s.opts.held() {
+		if s.listener.Held() {
 			lc.Append(fx.StartStopHook(s.listen, s.drain))
 		}
 	})),
@@ -32,7 +31,7 @@ type params struct {
 	fx.In
 
 	Options  Options
-	Origin   *origin
+	Source   *settings.Source[Options]
 	Sequence *fxdrain.Sequence
 	Logging  fxdrain.Logging
 	Probes   *fxhealth.Probes     `optional:"true"`
@@ -46,10 +45,7 @@ func provideServer(p params) (*Server, error) {
 		ready = readyByProbes(p.Probes)
 	}
 	log := p.Logging.Logger("fxgrpc")
-	settings.Warn(log, p.Options)
-	if !p.Origin.ours && p.Options.QuietPeriod == 0 {
-		log.Warn("Options.QuietPeriod is off, and the environment is ignored, because fx.Replace gave the options: use fx.Decorate, or set it")
-	}
+	p.Source.Warn(log, p.Options)
 	s, err := newServer(p.Options, p.Sequence, ready, log)
 	if err != nil {
 		if p.Options.Listener != nil {

@@ -3,19 +3,16 @@ package fxgrpc
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"net"
-	"reflect"
 	"slices"
-	"strings"
 	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
+	"github.com/fxgrace/fxgrace/internal/serve"
 	"github.com/fxgrace/fxgrace/internal/settings"
-	"github.com/fxgrace/fxgrace/internal/socket"
 )
 
 // Options configures [Module]: the defaults, then the environment, then the
@@ -57,25 +54,16 @@ type Options struct {
 	ServerOptions []grpc.ServerOption `env:"-"`
 }
 
-// testAddr is a free port that only this machine can reach.
-const testAddr = "127.0.0.1:0"
-
-// origin tells whether the app's Options began as ours. After fx.Replace they did not.
-type origin struct{ ours bool }
-
-func newOptions(seq *fxdrain.Sequence, from *origin) (Options, error) {
-	from.ours = true
-	o, err := settings.FromEnv(Options{QuietPeriod: time.Second}.withDefaults())
+func newOptions(seq *fxdrain.Sequence, source *settings.Source[Options]) (Options, error) {
+	o, err := source.Read(Options{QuietPeriod: time.Second}.withDefaults())
 	if seq.UnderTest() {
-		o.Addr = testAddr
+		o.Addr = serve.TestAddr
 	}
 	return o, err
 }
 
 func (o Options) withDefaults() Options {
-	if o.Addr = cmp.Or(o.Addr, ":9090"); strings.Trim(o.Addr, "0123456789") == "" {
-		o.Addr = ":" + o.Addr
-	}
+	o.Addr = serve.HostPort(cmp.Or(o.Addr, ":9090"))
 	o.CallTimeout = cmp.Or(o.CallTimeout, 25*time.Second)
 	o.WriteStallTimeout = cmp.Or(o.WriteStallTimeout, 20*time.Second)
 	o.MaxInFlight = cmp.Or(o.MaxInFlight, 10_000)
@@ -96,14 +84,8 @@ func (o Options) validate() error {
 	check(!slices.ContainsFunc(o.UnaryInterceptors, func(i grpc.UnaryServerInterceptor) bool { return i == nil }), "UnaryInterceptors holds a nil function")
 	check(!slices.ContainsFunc(o.StreamInterceptors, func(i grpc.StreamServerInterceptor) bool { return i == nil }), "StreamInterceptors holds a nil function")
 	check(!slices.ContainsFunc(o.ServerOptions, func(s grpc.ServerOption) bool { return s == nil }), "ServerOptions holds a nil option")
-	for field, value := range reflect.ValueOf(o).Fields() {
-		d, _ := reflect.TypeAssert[time.Duration](value)
-		check(d <= 0 || d >= time.Millisecond, fmt.Sprintf("%s (%s) is %v: is a unit missing, as in 30*time.Second?", field.Name, field.Tag.Get("env"), d))
-	}
-	return errors.Join(errs...)
+	return errors.Join(append(errs, settings.CheckUnits("fxgrpc: Options", o))...)
 }
-
-func (o Options) held() bool { return o.Listener == nil && socket.Held(o.Addr) }
 
 // serverOptions returns all that the app has set, as grpc-go takes it.
 func (o Options) serverOptions() []grpc.ServerOption {

@@ -13,26 +13,27 @@ import (
 	"google.golang.org/grpc/keepalive"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
-	"github.com/fxgrace/fxgrace/internal/event"
-	"github.com/fxgrace/fxgrace/internal/socket"
-	"github.com/fxgrace/fxgrace/internal/usercode"
+	"github.com/fxgrace/fxgrace/internal/serve"
 )
 
 // Server is the server that [Module] runs. It is a [grpc.ServiceRegistrar], so
-// generated code registers on it, and so does reflection.Register.
+// generated code registers on it, and so does reflection.Register. The app's lifecycle
+// starts and stops it, so it has no method for either.
 type Server struct {
 	opts  Options
 	seq   *fxdrain.Sequence
 	log   *zap.Logger
 	calls *calls
+
+	listener *serve.Listener
 	// grpc-go tells its clients to leave only by stopping, after which it takes no
 	// connection. So early serves those made before the stop, and late the rest.
 	early, late *backend
 
 	running sync.WaitGroup // the backends' goroutines
 
-	mu       sync.Mutex
-	listener *listener // nil until the server starts
+	mu      sync.Mutex // keeps a late registration apart from the start
+	started bool
 }
 
 // lateConnAge is how long a connection made during the stop is used before it gets
@@ -45,6 +46,9 @@ func newServer(o Options, seq *fxdrain.Sequence, ready readiness, log *zap.Logge
 		return nil, err
 	}
 	s := &Server{opts: o, seq: seq, log: log, calls: newCalls(o, seq, log)}
+	s.listener = serve.NewListener(serve.ListenConfig{
+		Module: "fxgrpc", Addr: o.Addr, Variable: "GRPC_ADDR", Supplied: o.Listener, Fail: seq.Stop, Log: log, Timers: serve.DefaultTimers(),
+	})
 
 	age := lateConnAge
 	if o.QuietPeriod > 0 { // a busy client has to come back within that to be noticed
@@ -71,7 +75,7 @@ func (s *Server) register(desc *grpc.ServiceDesc, impl any) error {
 	defer s.mu.Unlock()
 	_, taken := s.early.server.GetServiceInfo()[desc.ServiceName]
 	switch {
-	case s.listener != nil:
+	case s.started:
 		return errors.New("the server has started: register it in an fx.Invoke")
 	case desc.ServiceName == healthService:
 		return errors.New("the module serves it: remove yours, and give fxhealth a check or a hold for what it reported")
@@ -94,111 +98,44 @@ func (s *Server) GetServiceInfo() map[string]grpc.ServiceInfo {
 }
 
 // Addr returns the address that the server listens on, or nil before it has started.
-func (s *Server) Addr() net.Addr {
-	if l := s.currentListener(); l != nil {
-		return l.Addr()
-	}
-	return nil
-}
+func (s *Server) Addr() net.Addr { return s.listener.Addr() }
 
-func (s *Server) currentListener() *listener {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.listener
-}
-
-// listener is the server's socket, and the state of its accept loop.
-type listener struct {
-	net.Listener
-	once    sync.Once
-	closing chan struct{} // we are closing it, so its error is no failure
-	served  chan struct{} // no more connections will come from it
-}
-
-func (l *listener) close() {
-	l.once.Do(func() {
-		close(l.closing)
-		_ = l.Close() // the accept loop ends either way
-	})
-}
-
+// listen is the start hook. It also starts the goroutine that retires the early backend
+// when the stop begins, which is a delay before the stop hook is called.
 func (s *Server) listen() error {
-	opened, err := s.open()
-	if err != nil {
+	if err := s.listener.Open(); err != nil {
 		return err
 	}
-	l := &listener{Listener: opened, closing: make(chan struct{}), served: make(chan struct{})}
 	s.mu.Lock()
-	s.listener = l
+	s.started = true
 	s.mu.Unlock()
-	s.log.Info("listening", zap.Stringer("addr", l.Addr()), zap.Strings("services", s.calls.services()),
+	addr := s.Addr()
+	s.log.Info("listening", zap.Stringer("addr", addr), zap.Strings("services", s.calls.services()),
 		zap.Duration("callTimeout", s.opts.CallTimeout), zap.Int("maxInFlight", s.opts.MaxInFlight), zap.Int("maxStreams", s.opts.MaxStreams))
 
-	addr := l.Addr()
 	s.running.Go(func() { s.early.serve(addr) })
 	s.running.Go(func() { s.late.serve(addr) })
 	s.running.Go(func() {
 		<-s.seq.Draining()
 		s.early.retire(s.handshakeGrace())
 	})
-	go usercode.Call(func() error { return s.accept(l) }, func(err error) {
-		defer close(l.served)
-		if !event.Fired(l.closing) {
-			s.seq.Stop(fmt.Errorf("fxgrpc: the listener on %s failed: %w", addr, err))
-			l.close() // or clients would wait in its backlog through the delay
-		}
-	})
+	s.listener.Serve(s.accept, nil)
 	return nil
 }
 
-func (s *Server) open() (net.Listener, error) {
-	if s.opts.Listener != nil {
-		return s.opts.Listener, nil
-	}
-	l, err := socket.Listen(s.opts.Addr)
-	switch {
-	case err != nil && s.opts.held():
-		return nil, fmt.Errorf("fxgrpc: cannot listen on %q, which GRPC_ADDR names: %w", s.opts.Addr, err)
-	case err != nil:
-		return nil, fmt.Errorf("fxgrpc: cannot listen on %q (set GRPC_ADDR to a free port or host:port): %w", s.opts.Addr, err)
-	}
-	return l, nil
-}
-
-// accept hands each connection to a backend, until l fails or is closed.
-func (s *Server) accept(l *listener) error {
-	var warnings throttle
-	for {
-		accepted, err := l.Accept()
-		if err == nil {
-			limitWriteStall(accepted, s.opts.WriteStallTimeout)
-			if !s.early.adopt(accepted) && !s.late.adopt(accepted) {
-				_ = accepted.Close()
-			}
-			continue
-		}
-		// Running out of file descriptors is such an error.
-		if passing, ok := err.(interface{ Temporary() bool }); !ok || !passing.Temporary() || event.Fired(l.closing) {
-			return err
-		}
-		if warnings.allow() {
-			s.log.Warn("cannot accept a connection, and will keep trying", zap.Error(err))
-		}
-		select {
-		case <-time.After(50 * time.Millisecond):
-		case <-l.closing:
-		}
+// accept hands a connection to the first backend that has not begun to retire.
+func (s *Server) accept(accepted net.Conn) {
+	limitWriteStall(accepted, s.opts.WriteStallTimeout)
+	if !s.early.adopt(accepted) && !s.late.adopt(accepted) {
+		_ = accepted.Close()
 	}
 }
 
 // releaseIfUnstarted does what the drain would have, had the start not failed before our hook.
 func (s *Server) releaseIfUnstarted() {
-	if s.currentListener() != nil {
-		return
-	}
-	s.early.server.Stop()
-	s.late.server.Stop()
-	if s.opts.Listener != nil {
-		_ = s.opts.Listener.Close() // the start's error is what matters
+	if s.Addr() == nil {
+		s.early.server.Stop()
+		s.late.server.Stop()
+		s.listener.Close()
 	}
 }

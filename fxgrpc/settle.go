@@ -1,10 +1,7 @@
 package fxgrpc
 
 import (
-	"bytes"
 	"net"
-	"slices"
-	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -32,11 +29,8 @@ type settlingConn struct {
 	conn     *conn
 
 	incoming frames.Scanner // only Read uses it
-	pinged   atomic.Bool    // firstPing awaits its answer
-
-	mu       sync.Mutex // held during each write
-	outgoing frames.Scanner
-	due      bool // finalPing goes out at the next gap between frames
+	outgoing *frames.Writer
+	pinged   atomic.Bool // firstPing awaits its answer
 }
 
 func (s *settlingConn) Read(p []byte) (int, error) {
@@ -47,54 +41,19 @@ func (s *settlingConn) Read(p []byte) (int, error) {
 		close(s.conn.used)
 	}
 	if s.incoming.PingAcks > before.PingAcks && s.pinged.Swap(false) {
-		time.AfterFunc(frames.Settle, s.settled)
+		time.AfterFunc(frames.Settle, func() { s.outgoing.Insert(finalPing) })
 	}
 	return n, err
 }
 
 func (s *settlingConn) Write(p []byte) (int, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	if event.Fired(s.conn.draining) {
-		p = s.swapPing(p)
+		var swapped bool
+		if p, swapped = s.outgoing.Swap(p, finalPing, firstPing); swapped {
+			s.pinged.Store(true)
+		}
 	}
-	n, err := s.Conn.Write(p)
-	if s.outgoing.Scan(p[:n]); err == nil {
-		s.pingIfDue()
-	}
-	return n, err
-}
-
-// swapPing returns p, or a copy with firstPing for finalPing. It needs mu.
-func (s *settlingConn) swapPing(p []byte) []byte {
-	before, after, found := bytes.Cut(p, finalPing)
-	if !found {
-		return p
-	}
-	ahead := s.outgoing
-	if ahead.Scan(before); !ahead.AtGap() {
-		return p // those bytes are part of a message
-	}
-	s.pinged.Store(true)
-	return slices.Concat(before, firstPing, after)
-}
-
-func (s *settlingConn) settled() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.due = true
-	s.pingIfDue()
-}
-
-// pingIfDue needs mu.
-func (s *settlingConn) pingIfDue() {
-	if !s.due || !s.outgoing.AtGap() {
-		return
-	}
-	s.due = false
-	if _, err := s.Conn.Write(finalPing); err != nil {
-		_ = s.conn.Close() // nothing can follow half a frame
-	}
+	return s.outgoing.Write(p)
 }
 
 // SyscallConn lets channelz reach the socket.
@@ -106,6 +65,7 @@ type settlingCredentials struct {
 	none bool // the app has none, so its handlers must see no AuthInfo
 }
 
+// settling wraps the app's credentials, which may be nil.
 func settling(c credentials.TransportCredentials) settlingCredentials {
 	if c == nil {
 		return settlingCredentials{insecure.NewCredentials(), true}
@@ -122,5 +82,5 @@ func (c settlingCredentials) ServerHandshake(raw net.Conn) (net.Conn, credential
 		info = nil
 	}
 	// A backend hands grpc-go nothing but a *conn.
-	return &settlingConn{Conn: plain, conn: raw.(*conn), incoming: frames.FromClient()}, info, nil
+	return &settlingConn{Conn: plain, conn: raw.(*conn), incoming: frames.FromClient(), outgoing: frames.NewWriter(plain)}, info, nil
 }

@@ -9,6 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
+	"github.com/fxgrace/fxgrace/internal/serve"
 	"github.com/fxgrace/fxgrace/internal/settings"
 )
 
@@ -26,25 +27,29 @@ const defaultAdminAddr = ":8081"
 func newAdminOptions(seq *fxdrain.Sequence) (AdminOptions, error) {
 	o, err := settings.FromEnv(AdminOptions{Addr: defaultAdminAddr})
 	if seq.UnderTest() {
-		o.Addr = testAddr
+		o.Addr = serve.TestAddr
 	}
 	return o, err
 }
 
-// AdminServer is the server that [Admin] runs.
+// AdminServer is the server that [Admin] runs. It stays open, and its connections stay
+// usable, while the rest of the app drains. Take it from the graph to learn its address.
 type AdminServer struct {
 	server  *Server
 	closing chan struct{}
 }
 
-func newAdmin(o AdminOptions, log *zap.Logger, fail func(error), dispatch func(port) (*dispatcher, error)) (*AdminServer, error) {
-	// Profiles and traces take as long as they are asked to, so there is no request timeout.
-	opts := Options{Addr: cmp.Or(o.Addr, defaultAdminAddr), RequestTimeout: -1, MaxConnections: adminMaxConnections()}
-	opts.IdleGrace = 250 * time.Millisecond // on a held socket, for a busy client to hear "Connection: close"
-	// Operators' requests get no delay, and are counted apart from the app's work.
+// newAdmin builds the admin port. config has what comes from the graph, and newAdmin adds the rest.
+func newAdmin(o AdminOptions, config serverConfig) (*AdminServer, error) {
+	config.variable, config.options = "ADMIN_ADDR", Options{
+		Addr: cmp.Or(o.Addr, defaultAdminAddr), MaxConnections: serve.AdminPortCap(),
+		RequestTimeout: -1,                     // profiles and traces take as long as they are asked to
+		IdleGrace:      250 * time.Millisecond, // on a held socket, for a busy client to hear "Connection: close"
+	}
+	// The port has a stop of its own, with no delay, whose requests are not the app's work.
 	closing, none := make(chan struct{}), func() time.Duration { return 0 }
-	on := port{opts: opts, log: log, draining: closing, counter: new(fxdrain.Counter)}
-	s, err := newServer(on, stopControl{delay: none, unwind: none, fail: fail}, dispatch)
+	config.draining, config.delay, config.unwind, config.counter = closing, none, none, new(fxdrain.Counter)
+	s, err := newServer(config)
 	if err != nil {
 		return nil, err
 	}
@@ -55,11 +60,10 @@ func newAdmin(o AdminOptions, log *zap.Logger, fail func(error), dispatch func(p
 func (a *AdminServer) Addr() net.Addr { return a.server.Addr() }
 
 func (a *AdminServer) listen() error {
-	s := a.server
-	if s.dispatcher.empty() {
-		s.log.Warn("the admin port serves nothing: list fxhealth.Module for the probes, or provide a route with fxhttp.AsAdminRoute")
+	if config := a.server.config; config.probes == nil && len(config.routes) == 0 {
+		config.log.Warn("the admin port serves nothing: list fxhealth.Module for the probes, or provide a route with fxhttp.AsAdminRoute")
 	}
-	return s.open("ADMIN_ADDR")
+	return a.server.open()
 }
 
 // close lets a scrape finish. A profile that is still running must neither hold
@@ -69,6 +73,6 @@ func (a *AdminServer) close(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
 	if err := a.server.drain(ctx); err != nil {
-		a.server.log.Warn("closed the admin port while it was in use", zap.Error(err))
+		a.server.config.log.Warn("closed the admin port while it was in use", zap.Error(err))
 	}
 }

@@ -19,15 +19,15 @@ func maxConnections(n int) func(*fxhttp.Options) {
 }
 
 func TestTheOldestIdleConnectionMakesRoom(t *testing.T) {
-	each(t, http1Modes, func(t *testing.T, m mode) {
+	each(t, http1Modes, inVirtualTime(func(t *testing.T, m mode) {
 		g := newGate(t)
 		s := start(t, m, maxConnections(3), route(fxhttp.Route{Pattern: "/slow", Handler: g}), handle("/", hello))
 		busy := s.dial().send("GET /slow")
 		testkit.Receive(t, g.entered)
 		newer, older := s.dial(), s.dial()
-		for i, c := range []*socket{older, newer} {
+		for _, c := range []*socket{older, newer} {
 			c.send("GET /").reply().want(t, 200, "hello")
-			testkit.Until(t, "the connection is idle", func() bool { return s.EvictableConnections() == i+1 })
+			time.Sleep(enough) // it is now idle for long enough
 		}
 
 		s.dial().send("GET /").reply().want(t, 200, "hello")
@@ -36,7 +36,7 @@ func TestTheOldestIdleConnectionMakesRoom(t *testing.T) {
 		g.open()
 		busy.reply().want(t, 200, "hello")
 		wantText(t, s.logs.FilterMessageSnippet("at the connection limit").All(), "HTTP_MAX_CONNECTIONS")
-	})
+	}))
 }
 
 func TestSilentAndIdleConnectionsOfAnyProtocolMakeRoom(t *testing.T) {

@@ -230,7 +230,7 @@ type witness struct {
 }
 
 func TestHandlersWorkAsUnderNetHTTP(t *testing.T) {
-	eachAlone(t, modes, func(t *testing.T, m mode) {
+	each(t, modes, func(t *testing.T, m mode) {
 		all := scenarios(t)
 		witnesses := make(chan *witness, 1)
 		handler := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

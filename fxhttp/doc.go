@@ -50,4 +50,10 @@
 // [Admin] serves the probes and operators' routes on a port that is open for the
 // whole life of the app. It is how a service with no HTTP API is probed.
 // [Probe] lets the service's own binary be its container's health check.
+//
+// # Inside
+//
+// This package has the options, the router and the admission of requests, and no lock
+// or goroutine of its own. Below it, internal/exchange guards each request and its
+// response, and internal/conns has the connections, TLS and their drain.
 package fxhttp

@@ -214,7 +214,7 @@ func TestTheWorkDeadlineNamesStuckMiddlewareAndClients(t *testing.T) {
 	eachAlone(t, []mode{http1}, inVirtualTime(func(t *testing.T, m mode) {
 		short := budget(fxdrain.Options{Timeout: 10*time.Second + soon, Reserve: 10 * time.Second})
 		g := newGate(t)
-		s := start(t, m, use(func(http.Handler) http.Handler { return g }), short)
+		s := start(t, m, nil, use(func(http.Handler) http.Handler { return g }), short)
 		s.getLater("/")
 		testkit.Receive(t, g.entered)
 		stuck := s.beginStop()

@@ -27,6 +27,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxdrain/draintest"
 	"github.com/fxgrace/fxgrace/fxhealth"
 	"github.com/fxgrace/fxgrace/fxhttp"
+	"github.com/fxgrace/fxgrace/fxhttp/internal/conns"
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
@@ -44,8 +45,8 @@ var certificate = sync.OnceValues(func() (tls.Certificate, *x509.CertPool) {
 	return s.TLS.Certificates[0], roots
 })
 
-// mode is a way to reach the server. HTTP/2, and middleware that wraps the writer,
-// give a handler its own goroutine. Thin middleware passes the writer on as it is.
+// mode is a way to reach the server. HTTP/2 gives a handler its own goroutine.
+// Thin middleware passes the writer on as it is.
 type mode struct {
 	name                            string
 	http2, secure, middleware, thin bool
@@ -133,6 +134,12 @@ func newApp(options ...fx.Option) (*fx.App, *observer.ObservedLogs) {
 func start(t *testing.T, m mode, configure func(*fxhttp.Options), options ...fx.Option) *service {
 	t.Helper()
 	s := &service{t: t, mode: m}
+	if m.middleware {
+		options = append(options, provide(fxhttp.Middleware{Name: "wrapping", Order: -1000, Wrap: wrapWriter}))
+	}
+	if m.thin {
+		options = append(options, provide(fxhttp.Middleware{Name: "thin", Order: -1000, Wrap: func(next http.Handler) http.Handler { return next }}))
+	}
 	s.app, s.logs = newApp(fxhealth.Module, fxhttp.Module, fx.Options(options...), fx.Populate(&s.Server, &s.seq),
 		fx.Decorate(func(o fxhttp.Options) fxhttp.Options {
 			o.UnencryptedHTTP2 = m.http2 && !m.secure
@@ -142,12 +149,6 @@ func start(t *testing.T, m mode, configure func(*fxhttp.Options), options ...fx.
 			if m.virtual {
 				s.memory = newMemoryListener()
 				o.Listener = s.memory
-			}
-			if m.middleware {
-				o.Middleware = append(o.Middleware, wrapWriter)
-			}
-			if m.thin {
-				o.Middleware = append(o.Middleware, func(next http.Handler) http.Handler { return next })
 			}
 			if configure != nil {
 				configure(&o)
@@ -341,4 +342,11 @@ func wantText(t *testing.T, got any, texts ...string) {
 			t.Errorf("got %v, want it to hold %q", got, text)
 		}
 	}
+}
+
+// timers changes waits that no option sets.
+func timers(change func(*conns.Timers)) fx.Option {
+	t := conns.DefaultTimers()
+	change(&t)
+	return fx.Supply(t)
 }

@@ -7,10 +7,14 @@ import (
 	"net"
 	"net/http"
 	"runtime"
+	"strings"
 	"testing"
 	"time"
 
+	"go.uber.org/fx"
+
 	"github.com/fxgrace/fxgrace/fxhttp"
+	"github.com/fxgrace/fxgrace/fxhttp/internal/conns"
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
@@ -25,6 +29,10 @@ func hijacking(use func(net.Conn, *bufio.ReadWriter)) http.HandlerFunc {
 		use(c, buffered)
 	}
 }
+
+const leftOpen = "a hijacked connection is still open though its client has hung up"
+
+func halfClosed(d time.Duration) fx.Option { return timers(func(t *conns.Timers) { t.HalfClosed = d }) }
 
 func (c *socket) wantLine(want string) *socket {
 	c.t.Helper()
@@ -57,26 +65,31 @@ func TestAHijackedConnectionThatIsNeverClosedFreesItsSlotWhenItsClientLeaves(t *
 				if t.Parallel(); tc.unread && runtime.GOOS != "linux" {
 					t.Skip("only Linux tells of a hang-up that nobody has read")
 				}
-				s := start(t, m, func(o *fxhttp.Options) { o.MaxInFlight = 1 }, delay(0), handle("/", hijacking(tc.use)))
+				s := start(t, m, func(o *fxhttp.Options) { o.MaxInFlight = 1 }, delay(0), halfClosed(soon), handle("/", hijacking(tc.use)))
 				for range 3 {
 					_ = s.dial().send("GET /").wantLine("hi").write("bye\n").Close()
 					s.awaitRest()
 				}
 				s.wantClean(s.beginStop())
-				wantText(t, s.awaitLog("closed a hijacked connection that its handler left open: close it when the client has gone"), "route:/")
+				if records := s.logs.FilterMessageSnippet(leftOpen).All(); len(records) != 1 {
+					t.Errorf("logged %v", records)
+				}
 			})
 		}
 	})
 }
 
-func TestAHijackedConnectionThatIsNeverClosedDoesNotKeepItsSocket(t *testing.T) {
+func TestAHijackedConnectionThatIsNeverClosedIsLeftToTheApp(t *testing.T) {
 	each(t, http1Modes, func(t *testing.T, m mode) {
-		s := start(t, m, nil, handle("/", hijacking(func(c net.Conn, _ *bufio.ReadWriter) { _, _ = io.Copy(io.Discard, c) })))
+		kept := make(chan net.Conn, 1)
+		s := start(t, m, nil, halfClosed(soon), handle("/", hijacking(func(c net.Conn, _ *bufio.ReadWriter) { _, _ = io.Copy(io.Discard, c); kept <- c })))
 		c := s.dial().send("GET /").wantLine("hi")
 		c.closeWrite()
-		s.awaitRest()
-		testkit.Until(t, "a collection finds it", func() bool { runtime.GC(); time.Sleep(enough / 2); return s.Connections() == 0 })
-		c.wantClosed()
+		testkit.Until(t, "the server has let it go", func() bool { return s.Connections() == 0 })
+		theirs := testkit.Receive(t, kept)
+		_, _ = io.WriteString(theirs, "late\n")
+		_ = theirs.Close()
+		c.wantLine("late").wantClosed()
 	})
 }
 
@@ -92,7 +105,7 @@ func TestAHijackedConnectionMayBeClosedThroughItsOriginal(t *testing.T) {
 		c.wantClosed()
 		testkit.Until(t, "the server has let it go", func() bool { return s.Connections() == 0 })
 		s.wantClean(s.beginStop())
-		if records := s.logs.FilterMessageSnippet("left open").All(); len(records) > 0 {
+		if records := s.logs.FilterMessageSnippet(leftOpen).All(); len(records) > 0 {
 			t.Errorf("logged %v", records)
 		}
 	})
@@ -115,7 +128,7 @@ func TestAHalfClosedConnectionCanStillBeAnswered(t *testing.T) {
 }
 
 func TestAStopWaitsForASilentHalfClosedTunnel(t *testing.T) {
-	eachAlone(t, http1Modes, func(t *testing.T, m mode) {
+	each(t, http1Modes, func(t *testing.T, m mode) {
 		// Each returns all that the app keeps of the connection.
 		ways := map[string]func(net.Conn, *bufio.ReadWriter) io.Writer{
 			"/wrapper":  func(c net.Conn, _ *bufio.ReadWriter) io.Writer { return c },
@@ -123,8 +136,7 @@ func TestAStopWaitsForASilentHalfClosedTunnel(t *testing.T) {
 			"/original": func(c net.Conn, _ *bufio.ReadWriter) io.Writer { return c.(interface{ NetConn() net.Conn }).NetConn() },
 		}
 		kept := make(chan io.Writer, 1)
-		s := start(t, m, func(o *fxhttp.Options) { o.WriteStallTimeout = soon }, delay(0),
-			handle("/leak", hijacking(func(c net.Conn, _ *bufio.ReadWriter) { _, _ = io.Copy(io.Discard, c) })),
+		s := start(t, m, func(o *fxhttp.Options) { o.WriteStallTimeout = soon }, delay(0), halfClosed(forever),
 			handle("/", func(w http.ResponseWriter, r *http.Request) {
 				hijacking(func(c net.Conn, b *bufio.ReadWriter) {
 					_, _ = io.Copy(io.Discard, c)
@@ -138,10 +150,8 @@ func TestAStopWaitsForASilentHalfClosedTunnel(t *testing.T) {
 			tunnels[c] = testkit.Receive(t, kept)
 		}
 		s.awaitRest()
-		leak := s.dial().send("GET /leak").wantLine("hi")
 		hurry := s.beginStopUntilHurried()
-		leak.closeWrite()
-		leak.wantClosed() // by now the stop has looked at the others too
+		testkit.Receive(t, s.ListenerClosed())
 
 		for c, w := range tunnels {
 			_, _ = io.WriteString(w, "answer\n")
@@ -154,10 +164,9 @@ func TestAStopWaitsForASilentHalfClosedTunnel(t *testing.T) {
 			t.Errorf("the stop did not wait: %+v", report)
 		}
 		hurry()
-		if report, _ := s.seq.Report(); report.Tallies["requests"].Abandoned == 0 {
-			t.Errorf("tunnels were cut, and the report counts %+v", report.Tallies["requests"])
+		if report, _ := s.seq.Report(); !strings.Contains(fmt.Sprint(report.Err), "still sending or receiving were closed") {
+			t.Errorf("tunnels were cut, and the report says %v", report.Err)
 		}
-		runtime.KeepAlive(tunnels)
 	})
 }
 

@@ -61,7 +61,7 @@ func needKernelQueues(t *testing.T) {
 
 func TestAResponseThatIsNeverReceivedFailsTheStop(t *testing.T) {
 	needKernelQueues(t)
-	eachAlone(t, []mode{http1, {name: "tls", secure: true}, cleartext, overTLS}, func(t *testing.T, m mode) {
+	each(t, []mode{http1, {name: "tls", secure: true}, cleartext, overTLS}, func(t *testing.T, m mode) {
 		s := start(t, m, nil, budget(fxdrain.Options{Timeout: 12 * time.Second, Reserve: 10 * time.Second}), handle("/", sendLarge))
 		if m.http2 {
 			s.dialHTTP2().get(1).await(headersFrame)
@@ -75,7 +75,7 @@ func TestAResponseThatIsNeverReceivedFailsTheStop(t *testing.T) {
 
 func TestAnEarlierStreamDoesNotExcuseCuttingAResponse(t *testing.T) {
 	needKernelQueues(t)
-	eachAlone(t, []mode{http1, cleartext}, func(t *testing.T, m mode) {
+	each(t, []mode{http1, cleartext}, func(t *testing.T, m mode) {
 		var polled atomic.Bool
 		pollFirst := use(func(next http.Handler) http.Handler { // the framer asks only for "/"
 			return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -86,7 +86,7 @@ func TestAnEarlierStreamDoesNotExcuseCuttingAResponse(t *testing.T) {
 				next.ServeHTTP(w, r)
 			})
 		})
-		s := start(t, m, pollFirst, budget(fxdrain.Options{Timeout: 12 * time.Second, Reserve: 10 * time.Second}),
+		s := start(t, m, nil, pollFirst, budget(fxdrain.Options{Timeout: 12 * time.Second, Reserve: 10 * time.Second}),
 			stream("/poll", hello), handle("/", sendLarge))
 		if m.http2 {
 			f := s.dialHTTP2().get(1)
@@ -108,7 +108,7 @@ func TestAStreamPipelinedBehindAResponseDoesNotExcuseCuttingIt(t *testing.T) {
 	needKernelQueues(t)
 	t.Parallel()
 	polled := make(chan struct{}, 1)
-	s := start(t, http1, nil, budget(fxdrain.Options{Timeout: 12 * time.Second, Reserve: 4 * time.Second}),
+	s := start(t, http1, nil, budget(fxdrain.Options{Timeout: 12 * time.Second, Reserve: 5 * time.Second}),
 		handle("/", sendLarge), stream("/poll", func(http.ResponseWriter, *http.Request) { polled <- struct{}{} }))
 	s.dial().send("GET /").send("GET /poll")
 	testkit.Receive(t, polled)

@@ -16,11 +16,15 @@ import (
 // Middleware wraps every request on the main port but the probes. It runs before
 // routing and outside the limits, so it sees their answers. Any module can
 // provide one through [AsMiddleware].
+//
+// A 504 is sent on time, and so does not wait for the middleware. It has the headers
+// that middleware had set before calling the next handler. When that handler returns,
+// the middleware's writer is given the status, so that it logs what the client got.
 type Middleware struct {
 	// Name identifies it in the log and in errors, and is required.
 	Name string
 	// Order is its place: the lowest is outermost, and sees a request first.
-	// [Options.Middleware] has the place 0. Two in one place fail the start.
+	// Two in one place fail the start.
 	Order int
 	// Wrap is called once, as the server is built.
 	Wrap func(next http.Handler) http.Handler
@@ -49,8 +53,8 @@ func checkMiddlewareWiring(graph fx.DotGraph, received []Middleware) error {
 	return nil
 }
 
-// orderMiddleware returns the modules' middleware and that of Options, outermost first.
-func orderMiddleware(provided []Middleware, inOptions []func(http.Handler) http.Handler) ([]Middleware, error) {
+// sortMiddleware checks the middleware, and returns it with the outermost first.
+func sortMiddleware(provided []Middleware) ([]Middleware, error) {
 	all := slices.SortedFunc(slices.Values(provided), func(a, b Middleware) int {
 		return cmp.Or(cmp.Compare(a.Order, b.Order), cmp.Compare(a.Name, b.Name))
 	})
@@ -64,15 +68,8 @@ func orderMiddleware(provided []Middleware, inOptions []func(http.Handler) http.
 		case i > 0 && all[i-1].Order == m.Order:
 			errs = append(errs, fmt.Errorf("fxhttp: the middleware %q and %q both have Order %d: give the outer one a lower Order",
 				all[i-1].Name, m.Name, m.Order))
-		case m.Order == 0 && len(inOptions) > 0:
-			errs = append(errs, fmt.Errorf("fxhttp: the middleware %q has Order 0, the place of Options.Middleware: "+
-				"use a negative Order to run outside those, or a positive one to run inside", m.Name))
 		}
 	}
-	for i, wrap := range inOptions {
-		all = append(all, Middleware{Name: fmt.Sprintf("Options.Middleware[%d]", i), Wrap: wrap})
-	}
-	slices.SortStableFunc(all, func(a, b Middleware) int { return cmp.Compare(a.Order, b.Order) })
 	return all, errors.Join(errs...)
 }
 

@@ -12,12 +12,19 @@ import (
 	"strings"
 	"testing"
 
+	"go.uber.org/fx"
+
 	"github.com/fxgrace/fxgrace/fxhttp"
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
-func use(middleware ...func(http.Handler) http.Handler) func(*fxhttp.Options) {
-	return func(o *fxhttp.Options) { o.Middleware = append(o.Middleware, middleware...) }
+// use provides middleware, the first outermost.
+func use(middleware ...func(http.Handler) http.Handler) fx.Option {
+	var options []fx.Option
+	for i, wrap := range middleware {
+		options = append(options, provide(fxhttp.Middleware{Name: fmt.Sprint("number ", i), Order: i, Wrap: wrap}))
+	}
+	return fx.Options(options...)
 }
 
 // wrapWriter is typical middleware: it hands on a writer of its own.
@@ -98,12 +105,11 @@ func TestMiddlewareSeesWhatTheClientGets(t *testing.T) {
 		}
 		g := newGate(t)
 		s := start(t, m, func(o *fxhttp.Options) {
-			use(setHeader("Order", "first"), record, setHeader("Order", "last"), withRequestID, carelessGzip)(o)
 			o.MaxBodyBytes = 1
 			o.ErrorBody = func(ctx context.Context, e fxhttp.Error) (string, []byte) {
 				return "text/plain", fmt.Appendf(nil, "%d %s id=%t", e.Status, e.Code, ctx.Value(requestID{}) != nil)
 			}
-		}, handle("/measure", measure), handle("/crash", explode),
+		}, use(setHeader("Order", "first"), record, setHeader("Order", "last"), withRequestID, carelessGzip), handle("/measure", measure), handle("/crash", explode),
 			route(fxhttp.Route{Pattern: "/slow", Handler: g, Timeout: soon, MaxInFlight: 1}),
 			route(fxhttp.Route{Pattern: "/gone", Handler: fxhttp.HandlerFunc(func(http.ResponseWriter, *http.Request) error {
 				return &fxhttp.Error{Status: 410, Code: "gone"}
@@ -120,8 +126,10 @@ func TestMiddlewareSeesWhatTheClientGets(t *testing.T) {
 		check(s.post("/measure", strings.NewReader("xx")), 413, "413 payload_too_large id=true")
 		check(s.post("/measure", unsized("xx")), 413, "413 payload_too_large id=true")
 		check(s.get("/crash"), 500, "500 internal_server_error id=true")
-		check(s.get("/slow"), 504, "504 request_timeout id=true")
+		timedOut := s.get("/slow")
 		check(s.get("/slow"), 503, "503 overloaded id=true")
+		g.open() // the client has had its 504, and middleware hears of it when the handler returns
+		check(timedOut, 504, "504 request_timeout id=true")
 
 		if got := s.get("/health/ready").want(t, 200, "ready"); got.header.Get("Order") != "" {
 			t.Error("a probe went through the middleware")
@@ -131,7 +139,7 @@ func TestMiddlewareSeesWhatTheClientGets(t *testing.T) {
 
 func TestMiddlewareRunsBeforeRouting(t *testing.T) {
 	t.Parallel()
-	s := start(t, http1, use(func(next http.Handler) http.Handler { return http.StripPrefix("/v1", next) }, setHeader("Seen", "yes")),
+	s := start(t, http1, nil, use(func(next http.Handler) http.Handler { return http.StripPrefix("/v1", next) }, setHeader("Seen", "yes")),
 		handle("GET /orders/{id}", func(w http.ResponseWriter, r *http.Request) {
 			fmt.Fprint(w, r.PathValue("id"), w.Header()["Seen"])
 		}))
@@ -143,7 +151,7 @@ func TestMiddlewareRunsBeforeRouting(t *testing.T) {
 
 func TestAPanicInMiddlewareIsA500(t *testing.T) {
 	each(t, modes, func(t *testing.T, m mode) {
-		s := start(t, m, use(func(http.Handler) http.Handler { return http.HandlerFunc(explode) }))
+		s := start(t, m, nil, use(func(http.Handler) http.Handler { return http.HandlerFunc(explode) }))
 		s.get("/").want(t, 500, internalBody)
 		wantText(t, s.awaitLog("handler panicked"), "(middleware)", "boom")
 	})
@@ -151,7 +159,7 @@ func TestAPanicInMiddlewareIsA500(t *testing.T) {
 
 func TestMiddlewareThatRecoversCannotHideACut(t *testing.T) {
 	each(t, modes, func(t *testing.T, m mode) {
-		s := start(t, m, use(func(next http.Handler) http.Handler {
+		s := start(t, m, nil, use(func(next http.Handler) http.Handler {
 			return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 				defer func() { _ = recover() }()
 				next.ServeHTTP(w, r)
@@ -165,7 +173,7 @@ func TestMiddlewareThatRecoversCannotHideACut(t *testing.T) {
 func TestHeadersSetThroughMiddlewareWhileTheHandlerRunsAreSent(t *testing.T) {
 	type key struct{}
 	each(t, modes, func(t *testing.T, m mode) {
-		s := start(t, m, use(setHeader("Dropped", "1"), setHeader("Changed", "1"), func(next http.Handler) http.Handler {
+		s := start(t, m, nil, use(setHeader("Dropped", "1"), setHeader("Changed", "1"), func(next http.Handler) http.Handler {
 			return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 				w.Header().Set("Set-Cookie", "csrf=1")
 				next.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), key{}, w)))
@@ -187,13 +195,14 @@ func TestMiddlewareSeesThePatternOfAMountedMux(t *testing.T) {
 		mux.HandleFunc("GET /orders/{id}", hello)
 		mux.HandleFunc("GET /crash/{id}", explode)
 		mux.Handle("GET /slow/{id}", g)
-		s := start(t, m, use(func(next http.Handler) http.Handler {
+		s := start(t, m, nil, use(func(next http.Handler) http.Handler {
 			return wrapWriter(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 				next.ServeHTTP(w, r)
 				seen <- r.Pattern
 			}))
 		}), route(fxhttp.Route{Pattern: "/", Handler: mux}), handle("GET /own/{id}", hello),
 			route(fxhttp.Route{Pattern: "/slow/", Handler: mux, Timeout: soon, MaxInFlight: 1}))
+		s.get("/slow/7").want(t, 504, "")
 		for _, tc := range []struct {
 			path    string
 			status  int
@@ -203,7 +212,6 @@ func TestMiddlewareSeesThePatternOfAMountedMux(t *testing.T) {
 			{"/own/7", 200, "GET /own/{id}"},
 			{"/nowhere", 404, ""},
 			{"/crash/7", 500, "GET /crash/{id}"},
-			{"/slow/7", 504, "GET /slow/{id}"},
 			{"/slow/8", 503, "GET /slow/{id}"},
 		} {
 			s.get(tc.path).want(t, tc.status, "")
@@ -211,19 +219,21 @@ func TestMiddlewareSeesThePatternOfAMountedMux(t *testing.T) {
 				t.Errorf("%s had the pattern %q, want %q", tc.path, got, tc.pattern)
 			}
 		}
+		g.open()
+		wantText(t, testkit.Receive(t, seen), "GET /slow/{id}")
 	})
 }
 
 func TestA504IsWholeWhenMiddlewareOnlyNamesAnEncoding(t *testing.T) {
 	t.Parallel()
-	s := start(t, http1, use(setHeader("Content-Encoding", "identity")), route(timed(soon, newGate(t).ServeHTTP)))
+	s := start(t, http1, nil, use(setHeader("Content-Encoding", "identity")), route(timed(soon, newGate(t).ServeHTTP)))
 	s.get("/").want(t, 504, timeoutBody)
 }
 
 func TestA504KeepsTheHeadersOfMiddlewareAndNotTheHandlers(t *testing.T) {
 	each(t, modes, func(t *testing.T, m mode) {
 		g := newGate(t)
-		s := start(t, m, use(setHeader("Access-Control-Allow-Origin", "*")), route(timed(soon, func(w http.ResponseWriter, r *http.Request) {
+		s := start(t, m, nil, use(setHeader("Access-Control-Allow-Origin", "*")), route(timed(soon, func(w http.ResponseWriter, r *http.Request) {
 			w.Header().Set("Set-Cookie", "half=done")
 			w.WriteHeader(http.StatusCreated)
 			g.ServeHTTP(w, r)

@@ -7,18 +7,16 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/http"
 	"os"
 	"reflect"
-	"slices"
 	"strings"
 	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
+	"github.com/fxgrace/fxgrace/internal/serve"
 	"github.com/fxgrace/fxgrace/internal/settings"
-	"github.com/fxgrace/fxgrace/internal/socket"
 )
 
 // Options configures [Module]: the defaults, then the environment, then the
@@ -91,10 +89,6 @@ type Options struct {
 	// Default 5s; HTTP_STREAM_GRACE.
 	StreamGrace time.Duration `env:"HTTP_STREAM_GRACE" zero:"ok"`
 
-	// Middleware wraps every request but the probes; the first is outermost. It
-	// runs before routing and outside the limits, so it sees their answers.
-	// It has the place 0 among the [Middleware] that modules provide.
-	Middleware []func(http.Handler) http.Handler `env:"-"`
 	// ErrorBody renders each error that this package answers with. ctx has the
 	// request's values. The default is the JSON form of e.
 	ErrorBody func(ctx context.Context, e Error) (contentType string, body []byte) `env:"-"`
@@ -102,25 +96,18 @@ type Options struct {
 
 const defaultAddr = ":8080"
 
-// testAddr is a free port that only this machine can reach.
-const testAddr = "127.0.0.1:0"
-
-// optionsOrigin tells whether the app's Options began as ours. fx.Replace skips newOptions.
-type optionsOrigin struct{ ours bool }
-
-func newOptions(seq *fxdrain.Sequence, origin *optionsOrigin) (Options, error) {
-	origin.ours = true
+func newOptions(seq *fxdrain.Sequence, source *settings.Source[Options]) (Options, error) {
 	waits := Options{QuietPeriod: time.Second, IdleGrace: 5 * time.Second, StreamGrace: 5 * time.Second}
 	waits.Addr = strings.TrimSpace(os.Getenv("PORT"))
-	o, err := settings.FromEnv(waits.withDefaults())
+	o, err := source.Read(waits.withDefaults())
 	if seq.UnderTest() {
-		o.Addr = testAddr
+		o.Addr = serve.TestAddr
 	}
 	return o, err
 }
 
 func (o Options) withDefaults() Options {
-	o.Addr = hostPort(cmp.Or(o.Addr, defaultAddr))
+	o.Addr = serve.HostPort(cmp.Or(o.Addr, defaultAddr))
 	o.ReadHeaderTimeout = cmp.Or(o.ReadHeaderTimeout, 10*time.Second)
 	o.ReadTimeout = cmp.Or(o.ReadTimeout, 30*time.Second)
 	o.IdleTimeout = cmp.Or(o.IdleTimeout, 620*time.Second)
@@ -136,14 +123,6 @@ func (o Options) withDefaults() Options {
 	return o
 }
 
-// hostPort reads a number alone as a port.
-func hostPort(addr string) string {
-	if strings.Trim(addr, "0123456789") == "" {
-		return ":" + addr
-	}
-	return addr
-}
-
 func (o Options) validate() error {
 	var errs []error
 	check := func(ok bool, problem string) {
@@ -152,48 +131,24 @@ func (o Options) validate() error {
 		}
 	}
 	check(o.MaxHeaderBytes > 0, "MaxHeaderBytes (HTTP_MAX_HEADER_BYTES) cannot be lifted: use a positive number")
-	check(o.MaxConnections < descriptorLimit(),
-		fmt.Sprintf("MaxConnections (HTTP_MAX_CONNECTIONS) must be below the process's limit of %d descriptors: unset it, or raise ulimit -n", descriptorLimit()))
+	check(o.MaxConnections < serve.DescriptorLimit(),
+		fmt.Sprintf("MaxConnections (HTTP_MAX_CONNECTIONS) must be below the process's limit of %d descriptors: unset it, or raise ulimit -n", serve.DescriptorLimit()))
 	check(o.QuietPeriod >= 0, "QuietPeriod (HTTP_QUIET_PERIOD) is negative: use 0s for no wait")
 	check(o.IdleGrace >= 0, "IdleGrace (HTTP_IDLE_GRACE) is negative: use 0s for no wait")
 	check(o.StreamGrace >= 0, "StreamGrace (HTTP_STREAM_GRACE) is negative: use 0s for no wait")
 	check((o.TLSCertFile == "") == (o.TLSKeyFile == ""),
 		"TLSCertFile (HTTP_TLS_CERT_FILE) and TLSKeyFile (HTTP_TLS_KEY_FILE) go together: set both or neither")
-	check(!slices.ContainsFunc(o.Middleware, func(m func(http.Handler) http.Handler) bool { return m == nil }),
-		"Middleware holds a nil function")
+	// A later error would show the key.
+	check(!strings.Contains(o.TLSCertFile+o.TLSKeyFile, "-----BEGIN"),
+		"TLSCertFile (HTTP_TLS_CERT_FILE) and TLSKeyFile (HTTP_TLS_KEY_FILE) take the paths of PEM files, not their contents")
 	if c := o.TLSConfig; c != nil && o.TLSCertFile == "" {
 		check(len(c.Certificates) > 0 || c.GetCertificate != nil || c.GetConfigForClient != nil,
 			"TLSConfig has no certificate: give it one, or set TLSCertFile and TLSKeyFile")
 	}
-	for field, value := range reflect.ValueOf(o).Fields() {
-		d, _ := reflect.TypeAssert[time.Duration](value)
-		check(!lacksUnit(d), fmt.Sprintf("%s (%s) is %v: %s", field.Name, field.Tag.Get("env"), d, unitHint))
-	}
-	return errors.Join(errs...)
+	return errors.Join(append(errs, settings.CheckUnits("fxhttp: Options", o))...)
 }
 
-const unitHint = "is a unit missing, as in 30*time.Second?"
-
-func lacksUnit(d time.Duration) bool { return d > 0 && d < time.Millisecond }
-
-// warnIfReplaced points out waits that are off only because their defaults were skipped.
-func (o Options) warnIfReplaced(origin *optionsOrigin, log *zap.Logger) {
-	if !origin.ours && min(o.QuietPeriod, o.IdleGrace, o.StreamGrace) == 0 {
-		log.Warn("a wait of the drain is off, so a stop can fail requests: fxhttp.Options was replaced whole, without its defaults and variables; " +
-			"set QuietPeriod, IdleGrace and StreamGrace, or change single fields with fx.Decorate(func(o fxhttp.Options) fxhttp.Options)")
-	}
-}
-
-// held says whether the server listens on a socket that systemd holds.
-func (o Options) held() bool { return o.Listener == nil && socket.Held(o.Addr) }
-
-// handshakeTimeout is the shorter of the read timeouts, as in net/http. It is negative if both are lifted.
-func (o Options) handshakeTimeout() time.Duration {
-	if o.ReadHeaderTimeout < 0 || o.ReadTimeout < 0 {
-		return max(o.ReadHeaderTimeout, o.ReadTimeout)
-	}
-	return min(o.ReadHeaderTimeout, o.ReadTimeout)
-}
+func (o Options) usesTLS() bool { return o.TLSConfig != nil || o.TLSCertFile != "" }
 
 // logFields lists the limits and waits.
 func (o Options) logFields() []zap.Field {

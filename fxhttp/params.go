@@ -7,63 +7,90 @@ import (
 	"go.uber.org/fx"
 	"go.uber.org/zap"
 
+	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxhealth"
+	"github.com/fxgrace/fxgrace/fxhttp/internal/conns"
 	"github.com/fxgrace/fxgrace/internal/fxgroup"
+	"github.com/fxgrace/fxgrace/internal/settings"
 )
 
-// dispatchParams is what the graph gives both ports' dispatchers.
-type dispatchParams struct {
+// sharedParams is what the graph gives both ports.
+type sharedParams struct {
 	fx.In
 
-	Graph  fx.DotGraph
-	Bare   Route            `optional:"true"` // provided without AsRoute or AsAdminRoute
-	Probes *fxhealth.Probes `optional:"true"`
+	Sequence *fxdrain.Sequence
+	Logging  fxdrain.Logging
+	Graph    fx.DotGraph
+	Bare     Route            `optional:"true"` // provided without AsRoute or AsAdminRoute
+	Probes   *fxhealth.Probes `optional:"true"`
 }
 
 type mainParams struct {
 	fx.In
 
-	Shared     dispatchParams
+	Shared     sharedParams
+	Options    Options
+	Source     *settings.Source[Options]
 	Routes     []Route              `group:"fxhttp.routes"`
 	Middleware []Middleware         `group:"fxhttp.middleware"`
 	Meters     metric.MeterProvider `optional:"true"`
+	Timers     conns.Timers         `optional:"true"` // only our tests can name the type
 }
 
 type adminParams struct {
 	fx.In
 
-	Shared dispatchParams
-	Routes []Route `group:"fxhttp.admin"`
+	Shared  sharedParams
+	Options AdminOptions
+	Routes  []Route `group:"fxhttp.admin"`
 }
 
-func (p mainParams) dispatcher(on port) (*dispatcher, error) {
+func provideServer(p mainParams) (_ *Server, err error) {
+	seq, log := p.Shared.Sequence, p.Shared.Logging.Logger("fxhttp")
+	p.Source.Warn(log, p.Options)
+	defer func() {
+		if err != nil && p.Options.Listener != nil {
+			_ = p.Options.Listener.Close() // err is what matters
+		}
+	}()
 	if err := checkMiddlewareWiring(p.Shared.Graph, p.Middleware); err != nil {
 		return nil, err
 	}
-	d, err := newDispatcher(on, p.Routes, p.Middleware, p.Shared.Probes)
+	s, err := newServer(serverConfig{
+		options: p.Options, variable: "HTTP_ADDR or PORT", log: log, routes: p.Routes, middleware: p.Middleware, probes: p.Shared.Probes,
+		draining: seq.Draining(), delay: seq.Delay, unwind: seq.Unwind, counter: seq.Counter("requests"), fail: seq.Stop, logsStacks: true,
+		timers: p.Timers,
+	})
 	if err != nil {
 		return nil, err
 	}
-	p.Shared.warnOfUnservedRoutes(d, "fxhttp.AsRoute", "fxhttp.routes")
-	return d, d.observe(p.Meters)
+	if err := s.dispatcher.observe(p.Meters); err != nil {
+		return nil, err
+	}
+	p.Shared.warnOfUnservedRoutes(s, "fxhttp.AsRoute", "fxhttp.routes")
+	// If the start fails before our hook, no drain closes a supplied listener.
+	seq.OnOutcome(func(fxdrain.Report) { s.listener.Close() })
+	return s, nil
 }
 
-func (p adminParams) dispatcher(on port) (*dispatcher, error) {
-	d, err := newDispatcher(on, p.Routes, nil, p.Shared.Probes)
+func provideAdmin(p adminParams) (*AdminServer, error) {
+	log := p.Shared.Logging.Logger("fxhttp.admin")
+	settings.Warn(log, p.Options)
+	a, err := newAdmin(p.Options, serverConfig{log: log, routes: p.Routes, probes: p.Shared.Probes, fail: p.Shared.Sequence.Stop})
 	if err != nil {
 		return nil, err
 	}
-	p.Shared.warnOfUnservedRoutes(d, "fxhttp.AsAdminRoute", "fxhttp.admin")
-	return d, nil
+	p.Shared.warnOfUnservedRoutes(a.server, "fxhttp.AsAdminRoute", "fxhttp.admin")
+	return a, nil
 }
 
-// warnOfUnservedRoutes points out the routes that the app provides and d has not received.
-func (p dispatchParams) warnOfUnservedRoutes(d *dispatcher, helper, group string) {
-	served := d.patterns()
+// warnOfUnservedRoutes points out the routes that the app provides and s has not received.
+func (p sharedParams) warnOfUnservedRoutes(s *Server, helper, group string) {
+	served, log := s.dispatcher.router.patterns(), s.config.log
 	if p.Bare.Handler != nil && !slices.Contains(served, p.Bare.Pattern) {
-		d.log.Warn("a route is not served: wrap its constructor in "+helper, zap.String("route", p.Bare.Pattern))
+		log.Warn("a route is not served: wrap its constructor in "+helper, zap.String("route", p.Bare.Pattern))
 	}
 	if hidden := fxgroup.ProvidersOf[Route](p.Graph, group).InGroup - len(served); hidden > 0 {
-		d.log.Warn("a route is not served: remove fx.Private beside "+helper, zap.Int("hidden", hidden), zap.Strings("served", served))
+		log.Warn("a route is not served: remove fx.Private beside "+helper, zap.Int("hidden", hidden), zap.Strings("served", served))
 	}
 }

@@ -4,13 +4,12 @@ import (
 	"cmp"
 	"context"
 	"net/http"
-	"sync/atomic"
 	"time"
 
-	"github.com/fxgrace/fxgrace/internal/limiter"
+	"github.com/fxgrace/fxgrace/fxhttp/internal/exchange"
 )
 
-// Route is a handler and its limits.
+// Route is a handler and its limits. Give its constructor to [AsRoute].
 type Route struct {
 	// Pattern is as for [http.ServeMux]. A chi or gin router is the Route "/",
 	// which gets every request that no other route matches, with its path as sent.
@@ -35,132 +34,44 @@ type Route struct {
 	Critical bool
 }
 
-// route is a Route with its limits resolved, and its counters.
+// Draining returns a channel that is closed when the server begins to drain.
+// ctx is a request's context, or derives from one. A [Route.Stream] handler
+// should then say goodbye and return, so that its client reconnects elsewhere.
+// For any other context the channel is nil, and so never ready.
+func Draining(ctx context.Context) <-chan struct{} { return exchange.Draining(ctx) }
+
+// route is a Route as the router calls it: it admits each request or refuses it,
+// and leaves the rest to the guard.
 type route struct {
-	dispatcher *dispatcher
-	pattern    string
-	handler    http.Handler
-	critical   bool
-	stream     bool
-	maxBody    int64 // negative is no limit
-	// Each of these is off unless positive.
-	timeout, writeStall time.Duration
-	// readTimeout replaces the server's ReadTimeout, unless it is zero. Negative is no limit.
-	readTimeout time.Duration
-
-	own    slots  // the route's MaxInFlight
-	shared *slots // the server's MaxInFlight or MaxStreams
-
-	adaptive *limiter.Route // nil unless Options.Adaptive applies
-
-	// halfClosed counts the hijacked connections that are open, and have given up their slots.
-	halfClosed atomic.Int64
-	leftOpen   atomic.Bool // it was logged that the handler does not close what it hijacks
-
-	shed, timedOut, panicked atomic.Int64
+	gate   gate
+	guard  *exchange.Guard
+	policy exchange.Policy
 }
 
-func (d *dispatcher) newRoute(r Route) *route {
-	rt := &route{
-		dispatcher: d, pattern: r.Pattern, handler: r.Handler, stream: r.Stream, critical: r.Critical, shared: &d.requests,
-		timeout: cmp.Or(r.Timeout, d.opts.RequestTimeout),
-		maxBody: cmp.Or(r.MaxBodyBytes, d.opts.MaxBodyBytes),
+// newRoute resolves r's limits against the server's.
+func newRoute(r Route, o Options, guard *exchange.Guard, a *admission) *route {
+	rt := &route{gate: a.newGate(r), guard: guard}
+	rt.policy = exchange.Policy{
+		Endpoint: rt.gate.slot.endpoint, Handler: r.Handler, Stream: r.Stream,
+		Timeout: r.Timeout, MaxBodyBytes: cmp.Or(r.MaxBodyBytes, o.MaxBodyBytes),
 	}
-	rt.own.limit = int64(r.MaxInFlight)
-	if r.Stream {
-		rt.timeout, rt.readTimeout, rt.shared = r.Timeout, -1, &d.streams
+	if !r.Stream {
+		rt.policy.Timeout = cmp.Or(r.Timeout, o.RequestTimeout)
 	}
-	if r.Critical {
-		rt.shared.reserveForCritical()
-	}
-	if d.limiter != nil && !r.Stream {
-		rt.adaptive = d.limiter.Route(r.Pattern, r.Critical)
-	}
-	if rt.timeout <= 0 {
-		rt.writeStall = d.opts.WriteStallTimeout
-	}
-	if d.opts.ReadTimeout > 0 && r.Timeout > d.opts.ReadTimeout {
-		rt.readTimeout = r.Timeout + finishGrace // the 504 comes first
+	if o.ReadTimeout > 0 && r.Timeout > o.ReadTimeout {
+		rt.policy.ReadTimeout = r.Timeout
 	}
 	return rt
 }
 
-func (rt *route) isFront() bool { return rt == rt.dispatcher.front }
+func (rt *route) pattern() string { return rt.policy.Endpoint.Name }
 
-// admit takes the request's slots, or says why it is refused. The ticket is for
-// the adaptive limit, and is due back through returnTicket.
-func (rt *route) admit(contentLength int64) (limiter.Ticket, *Error) {
-	if rt.maxBody >= 0 && contentLength > rt.maxBody {
-		return limiter.Ticket{}, errTooLarge
-	}
-	if !rt.takeSlots() {
-		rt.shed.Add(1)
-		return limiter.Ticket{}, errOverloaded
-	}
-	if rt.adaptive == nil {
-		return limiter.Ticket{}, nil
-	}
-	ticket, ok := rt.adaptive.Admit()
-	if !ok {
-		rt.freeSlots()
-		rt.shed.Add(1)
-		return ticket, errAdaptiveLimit
-	}
-	return ticket, nil
-}
-
-// outcomeOf tells the adaptive limit how a request ended. ctx is the one that the route received.
-func outcomeOf(ctx context.Context, timedOut bool) limiter.Outcome {
-	switch {
-	case timedOut:
-		return limiter.TimedOut
-	case ctx.Err() != nil:
-		return limiter.ClientLeft
-	default:
-		return limiter.Answered
-	}
-}
-
-func (rt *route) takeSlots() bool {
-	if !rt.own.take(rt.critical) {
-		return false
-	}
-	if !rt.shared.take(rt.critical) {
-		rt.own.free()
-		return false
-	}
-	return true
-}
-
-// release frees the slots of a request that has ended.
-func (rt *route) release() {
-	rt.countFinished() // first, since the stop may report once the slots are free
-	rt.freeSlots()
-	rt.dispatcher.wakeIfDraining()
-}
-
-// beginHalfClose frees a request's slots, and keeps the drain waiting until endHalfClose.
-func (rt *route) beginHalfClose() {
-	rt.halfClosed.Add(1)
-	rt.freeSlots()
-}
-
-func (rt *route) endHalfClose() {
-	rt.countFinished()
-	rt.halfClosed.Add(-1)
-	rt.dispatcher.wakeIfDraining()
-}
-
-func (rt *route) freeSlots() {
-	rt.own.free()
-	rt.shared.free()
-}
-
-// running is how many requests the drain has to wait for.
-func (rt *route) running() int64 { return rt.own.used.Load() + rt.halfClosed.Load() }
-
-func (rt *route) countFinished() {
-	if d := rt.dispatcher; d.isDraining() && !rt.isFront() && !d.abandoned.Load() {
-		d.counter.AddFinished(1)
+func (rt *route) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if limit := rt.policy.MaxBodyBytes; limit >= 0 && r.ContentLength > limit {
+		rt.guard.Refuse(w, r, &rt.policy, exchange.TooLarge)
+	} else if admitted := rt.gate.admit(); admitted == nil {
+		rt.guard.Refuse(w, r, &rt.policy, exchange.Overloaded)
+	} else {
+		rt.guard.Route(w, r, &rt.policy, admitted)
 	}
 }

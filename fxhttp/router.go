@@ -7,9 +7,13 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/fxgrace/fxgrace/internal/serve"
+	"github.com/fxgrace/fxgrace/internal/settings"
 )
 
-// router is an http.ServeMux that leaves a mounted router's paths alone.
+// router finds a request's route. It is an http.ServeMux, except that a path which ServeMux
+// would clean and redirect goes to the route "/" as it is: a mounted router has its own rules.
 type router struct {
 	probes probes
 	routes []*route
@@ -21,33 +25,41 @@ type router struct {
 var registeredAt = regexp.MustCompile(` \(registered at .*?:\d+\)`)
 
 func (m *router) add(rt *route) (err error) {
-	if rt.handler == nil {
-		return fmt.Errorf("fxhttp: the route %q has no Handler", rt.pattern)
+	pattern := rt.pattern()
+	if rt.policy.Handler == nil {
+		return fmt.Errorf("fxhttp: the route %q has no Handler", pattern)
 	}
-	if lacksUnit(rt.timeout) {
-		return fmt.Errorf("fxhttp: the route %q has a Timeout of %v: %s", rt.pattern, rt.timeout, unitHint)
+	if err := settings.CheckUnit(fmt.Sprintf("fxhttp: the Timeout of the route %q", pattern), rt.policy.Timeout); err != nil {
+		return err
 	}
-	if at := strings.Index(rt.pattern, "/"); at >= 0 && m.probes.find(rt.pattern[at:]) != nil {
-		return fmt.Errorf("fxhttp: the route %q conflicts with a probe: change it, or the path in fxhealth.Options", rt.pattern)
+	if at := strings.Index(pattern, "/"); at >= 0 && m.probes.find(pattern[at:]) != nil {
+		return fmt.Errorf("fxhttp: the route %q conflicts with a probe: change it, or the path in fxhealth.Options", pattern)
 	}
 	defer func() {
 		if problem := recover(); problem != nil { // ServeMux has no other way to say it
-			err = fmt.Errorf("fxhttp: the route %q: %s", rt.pattern, registeredAt.ReplaceAllString(fmt.Sprint(problem), ""))
+			err = fmt.Errorf("fxhttp: the route %q: %s", pattern, registeredAt.ReplaceAllString(fmt.Sprint(problem), ""))
 		}
 	}()
-	m.mux.Handle(rt.pattern, rt)
+	m.mux.Handle(pattern, rt)
 	m.routes = append(m.routes, rt)
-	if rt.pattern == "/" {
+	if pattern == "/" {
 		m.root = rt
 	}
 	return nil
 }
 
-// patterns is sorted, since fx shuffles the routes.
+func (m *router) endpoints() (endpoints []*serve.Endpoint) {
+	for _, rt := range m.routes {
+		endpoints = append(endpoints, rt.policy.Endpoint)
+	}
+	return endpoints
+}
+
+// patterns returns the routes' patterns, sorted, since fx shuffles the routes.
 func (m *router) patterns() []string {
 	var patterns []string
 	for _, rt := range m.routes {
-		patterns = append(patterns, rt.pattern)
+		patterns = append(patterns, rt.pattern())
 	}
 	slices.Sort(patterns)
 	return patterns

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/fxgrace/fxgrace/internal/redact"
+	"github.com/fxgrace/fxgrace/internal/serve"
 	"github.com/fxgrace/fxgrace/internal/socket"
 )
 
@@ -74,8 +75,8 @@ func probeURL(target string) (*url.URL, error) {
 		addr, path = rest[:at], rest[at:]
 	}
 
-	mainAddr := hostPort(cmp.Or(env("HTTP_ADDR"), env("PORT"), defaultAddr))
-	addr = hostPort(cmp.Or(addr, env("ADMIN_ADDR"), mainAddr))
+	mainAddr := serve.HostPort(cmp.Or(env("HTTP_ADDR"), env("PORT"), defaultAddr))
+	addr = serve.HostPort(cmp.Or(addr, env("ADMIN_ADDR"), mainAddr))
 	if socket.Held(addr) {
 		return nil, fmt.Errorf("fxhttp: only systemd knows the address of %q: give Probe the port, as in \":8080\"", addr)
 	}

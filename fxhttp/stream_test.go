@@ -175,9 +175,9 @@ func TestTheStopWaitsForAHandlerWithNoConnection(t *testing.T) {
 				var server *fxhttp.Server
 				tc.route.Pattern = "/"
 				tc.route.Handler = http.HandlerFunc(func(http.ResponseWriter, *http.Request) { time.Sleep(time.Minute); done.Store(true) })
-				app, _ := newApp(fxhttp.Module, delay(0), pool(&done), route(tc.route), fx.Populate(&server),
+				app, _ := newApp(fxhttp.Module, delay(0), pool(&done), route(tc.route), use(tc.middleware...), fx.Populate(&server),
 					configured(func(o *fxhttp.Options) {
-						o.Listener, o.Middleware, o.StreamGrace = newMemoryListener(), tc.middleware, forever
+						o.Listener, o.StreamGrace = newMemoryListener(), forever
 					}))
 				if err := app.Start(t.Context()); err != nil {
 					t.Fatal(err)

@@ -252,7 +252,7 @@ func TestAnEarlierDeadlineFromMiddlewareHolds(t *testing.T) {
 			w.WriteHeader(http.StatusGatewayTimeout)
 		})
 	}
-	s := start(t, http1, use(impatient),
+	s := start(t, http1, nil, use(impatient),
 		handle("/", func(w http.ResponseWriter, r *http.Request) {
 			<-r.Context().Done()
 			if deadline, _ := r.Context().Deadline(); time.Until(deadline) > 0 {

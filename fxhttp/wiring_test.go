@@ -34,12 +34,12 @@ func newDenyAll() fxhttp.Middleware {
 func TestModulesContributeMiddlewareInOrder(t *testing.T) {
 	t.Parallel()
 	for range 5 { // fx shuffles a group
-		s := start(t, http1, use(signing("first option", 0).Wrap, signing("second option", 0).Wrap), handle("/", hello),
+		s := start(t, http1, nil, provide(signing("first", 0)), provide(signing("second", 1)), handle("/", hello),
 			fx.Module("auth", provide(signing("auth", 10)), fx.Module("nested", provide(signing("tenant", 20)))),
 			fx.Module("telemetry", provide(signing("log", -1)), provide(signing("trace", -100))))
 		wantText(t, fmt.Sprintf("%q", s.get("/").want(t, 200, "hello").header["Passed"]),
-			`["trace" "log" "first option" "second option" "auth" "tenant"]`)
-		wantText(t, s.awaitLog("using middleware"), "[trace log Options.Middleware[0] Options.Middleware[1] auth tenant]")
+			`["trace" "log" "first" "second" "auth" "tenant"]`)
+		wantText(t, s.awaitLog("using middleware"), "[trace log first second auth tenant]")
 	}
 }
 
@@ -68,7 +68,6 @@ func TestMiddlewareMistakesFailTheStart(t *testing.T) {
 	}{
 		"same order":       {fx.Options(provide(signing("b", 7)), provide(signing("a", 7))), []string{`"a" and "b" both have Order 7`}},
 		"no order":         {fx.Options(provide(signing("b", 0)), provide(signing("a", 0))), []string{`"a" and "b" both have Order 0`}},
-		"Options' place":   {fx.Options(provide(signing("a", 0)), configured(use(wrapWriter))), []string{`"a" has Order 0`, "Options.Middleware"}},
 		"no name":          {provide(signing(" ", 3)), []string{"Order 3 has no Name"}},
 		"no Wrap":          {provide(fxhttp.Middleware{Name: "a"}), []string{`"a" has no Wrap`}},
 		"nil handler":      {provide(fxhttp.Middleware{Name: "a", Wrap: func(http.Handler) http.Handler { return nil }}), []string{`"a" returned a nil handler`}},

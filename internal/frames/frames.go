@@ -1,5 +1,8 @@
 // Package frames is all that the servers know of HTTP/2's wire format (RFC 9113):
 // enough to put a GOAWAY or a PING between the frames that another library writes.
+// It reads frame headers only, so it knows nothing of streams, flow control or HPACK.
+//
+// A [Writer] has one lock, held during each write. The package starts no goroutine.
 package frames
 
 import (
@@ -52,8 +55,8 @@ func control(kind byte, payload []byte) []byte {
 // bytes are split. It skips payloads, and validates nothing. The zero value is for
 // what a server sends.
 type Scanner struct {
-	SawHeaders, SawGoAway bool
-	PingAcks              int
+	SawHeaders bool // a request or a response has begun
+	PingAcks   int  // how many answers to pings have begun
 
 	header [headerLen]byte
 	filled int // bytes of header so far
@@ -61,6 +64,7 @@ type Scanner struct {
 
 	started       bool // the first frame, which must be SETTINGS, has begun
 	inHeaderBlock bool // only a CONTINUATION may follow
+	sawGoAway     bool
 }
 
 // FromClient returns a scanner for what a client sends.
@@ -88,7 +92,7 @@ func (s *Scanner) beginFrame() {
 	case typeHeaders, typePushPromise, typeContinuation:
 		s.SawHeaders, s.inHeaderBlock = true, flags&flagEndHeaders == 0
 	case typeGoAway:
-		s.SawGoAway = true
+		s.sawGoAway = true
 	case typePing:
 		if flags&flagAck != 0 {
 			s.PingAcks++
@@ -96,5 +100,5 @@ func (s *Scanner) beginFrame() {
 	}
 }
 
-// AtGap says whether a GOAWAY or a PING may come next.
-func (s *Scanner) AtGap() bool { return s.started && s.filled == 0 && s.skip == 0 && !s.inHeaderBlock }
+// atGap says whether a GOAWAY or a PING may come next.
+func (s *Scanner) atGap() bool { return s.started && s.filled == 0 && s.skip == 0 && !s.inHeaderBlock }

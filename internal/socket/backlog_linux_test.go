@@ -75,6 +75,38 @@ func TestAQuiescedListenerServesThoseWhoHaveConnectedAndRefusesTheRest(t *testin
 	}
 }
 
+// The default address, ":8080", is one socket for both families.
+func TestAQuiescedDualStackListenerRefusesBothFamilies(t *testing.T) {
+	dropCapabilities(t)
+	l, err := Listen("[::]:0")
+	if err != nil {
+		t.Skip("this machine has no IPv6: ", err)
+	}
+	defer l.Close()
+	_, port, _ := net.SplitHostPort(l.Addr().String())
+	var reachable []string
+	for _, host := range []string{"127.0.0.1", "::1"} {
+		if c, err := net.Dial("tcp", net.JoinHostPort(host, port)); err == nil { // a container may lack ::1
+			defer c.Close()
+			reachable = append(reachable, c.RemoteAddr().String())
+		}
+	}
+	if err := refuseNew(l); err != nil || len(reachable) == 0 {
+		t.Fatalf("%v reached it, and then: %v", reachable, err)
+	}
+	t.Log("trying", reachable)
+	for _, addr := range reachable {
+		if _, err := net.Dial("tcp", addr); !errors.Is(err, syscall.ECONNREFUSED) {
+			t.Errorf("a late client of %s was not refused: %v", addr, err)
+		}
+		c, err := l.Accept()
+		if err != nil {
+			t.Fatalf("an earlier client was lost: %v", err)
+		}
+		_ = c.Close()
+	}
+}
+
 func TestQuiesceWaitsForAClientThatIsNotYetAccepted(t *testing.T) {
 	l := listen(t)
 	dial(t, l)

@@ -69,10 +69,9 @@ func ours(h http.HandlerFunc, options ...fx.Option) server {
 
 // typical is what most services add: middleware, and the adaptive limit.
 func typical(m middleware) fx.Option {
-	return fx.Decorate(func(o fxhttp.Options) fxhttp.Options {
-		o.Adaptive, o.Middleware = true, append(o.Middleware, m)
-		return o
-	})
+	return fx.Options(
+		fx.Provide(fxhttp.AsMiddleware(func() fxhttp.Middleware { return fxhttp.Middleware{Name: "typical", Wrap: m} })),
+		fx.Decorate(func(o fxhttp.Options) fxhttp.Options { o.Adaptive = true; return o }))
 }
 
 // bare has a ServeMux, and no limit or timeout.

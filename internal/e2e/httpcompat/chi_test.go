@@ -116,14 +116,15 @@ func TestChiMiddlewareSeesWhatTheClientGets(t *testing.T) {
 				seen <- wrapped.Status()
 			})
 		}
-		g := hang(t)
+		held, release := context.WithCancel(t.Context())
+		g := http.HandlerFunc(func(http.ResponseWriter, *http.Request) { <-held.Done() })
 		s := start(t, m, func(o *fxhttp.Options) {
-			use(middleware.SetHeader("Order", "first"), record, middleware.SetHeader("Order", "last"), middleware.RequestID, middleware.Compress(5))(o)
 			o.MaxBodyBytes = 1
 			o.ErrorBody = func(ctx context.Context, e fxhttp.Error) (string, []byte) {
 				return "text/plain", fmt.Appendf(nil, "%d %s id=%t", e.Status, e.Code, middleware.GetReqID(ctx) != "")
 			}
-		}, handle("/measure", measure), handle("/crash", explode),
+		}, use(middleware.SetHeader("Order", "first"), record, middleware.SetHeader("Order", "last"), middleware.RequestID, middleware.Compress(5)),
+			handle("/measure", measure), handle("/crash", explode),
 			route(fxhttp.Route{Pattern: "/slow", Handler: g, Timeout: soon, MaxInFlight: 1}),
 			route(fxhttp.Route{Pattern: "/gone", Handler: fxhttp.HandlerFunc(func(http.ResponseWriter, *http.Request) error {
 				return &fxhttp.Error{Status: 410, Code: "gone"}
@@ -140,8 +141,10 @@ func TestChiMiddlewareSeesWhatTheClientGets(t *testing.T) {
 		check(s.post("/measure", strings.NewReader("xx")), 413, "413 payload_too_large id=true")
 		check(s.post("/measure", io.MultiReader(strings.NewReader("xx"))), 413, "413 payload_too_large id=true")
 		check(s.get("/crash"), 500, "500 internal_server_error id=true")
-		check(s.get("/slow"), 504, "504 request_timeout id=true")
+		timedOut := s.get("/slow")
 		check(s.get("/slow"), 503, "503 overloaded id=true")
+		release() // the client has had its 504, and middleware hears of it when the handler returns
+		check(timedOut, 504, "504 request_timeout id=true")
 
 		if got := s.get("/health/ready").want(t, 200, "ready"); got.header.Get("Order") != "" {
 			t.Error("a probe went through the middleware")
@@ -151,7 +154,7 @@ func TestChiMiddlewareSeesWhatTheClientGets(t *testing.T) {
 
 func TestChisEarlierDeadlineHolds(t *testing.T) {
 	t.Parallel()
-	s := start(t, http1, use(middleware.Timeout(soon)), handle("/", func(w http.ResponseWriter, r *http.Request) {
+	s := start(t, http1, nil, use(middleware.Timeout(soon)), handle("/", func(w http.ResponseWriter, r *http.Request) {
 		<-r.Context().Done()
 		if deadline, _ := r.Context().Deadline(); time.Until(deadline) > 0 {
 			hello(w, r)

@@ -3,6 +3,8 @@ package httpcompat
 import (
 	"context"
 	"crypto/tls"
+	"flag"
+	"fmt"
 	"io"
 	"net/http"
 	"net/http/httptest"
@@ -23,7 +25,10 @@ import (
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	_ = flag.Set("test.parallel", "16") // most tests wait for a timeout, not for a core
+	goleak.VerifyTestMain(m)
+}
 
 const (
 	soon    = 30 * time.Millisecond
@@ -80,6 +85,9 @@ func start(t *testing.T, m mode, configure func(*fxhttp.Options), options ...fx.
 	t.Helper()
 	core, logs := observer.New(zap.InfoLevel)
 	serverTLS, clientTLS := tlsConfigs()
+	if m.middleware {
+		options = append(options, provide(-1, wrapWriter))
+	}
 	s := &service{t: t, logs: logs, base: "http://"}
 	var server *fxhttp.Server
 	app := fx.New(fx.NopLogger, fx.Supply(zap.New(core)), fxdrain.Module, draintest.Option, fxhealth.Module, fxhttp.Module,
@@ -87,9 +95,6 @@ func start(t *testing.T, m mode, configure func(*fxhttp.Options), options ...fx.
 		fx.Decorate(func(o fxhttp.Options) fxhttp.Options {
 			if o.UnencryptedHTTP2 = m.http2 && !m.secure; m.secure {
 				o.TLSConfig, s.base = serverTLS, "https://"
-			}
-			if m.middleware {
-				use(wrapWriter)(&o)
 			}
 			if configure != nil {
 				configure(&o)
@@ -158,8 +163,19 @@ func (r reply) want(t *testing.T, status int, text string) reply {
 	return r
 }
 
-func use(middleware ...func(http.Handler) http.Handler) func(*fxhttp.Options) {
-	return func(o *fxhttp.Options) { o.Middleware = append(o.Middleware, middleware...) }
+// use provides middleware, the first outermost.
+func use(middleware ...func(http.Handler) http.Handler) fx.Option {
+	var options []fx.Option
+	for i, wrap := range middleware {
+		options = append(options, provide(i, wrap))
+	}
+	return fx.Options(options...)
+}
+
+func provide(order int, wrap func(http.Handler) http.Handler) fx.Option {
+	return fx.Provide(fxhttp.AsMiddleware(func() fxhttp.Middleware {
+		return fxhttp.Middleware{Name: fmt.Sprint("number ", order), Order: order, Wrap: wrap}
+	}))
 }
 
 func route(r fxhttp.Route) fx.Option {

@@ -30,13 +30,16 @@ func tracing(t *testing.T) (func(http.Handler) http.Handler, func() sdk.ReadOnly
 		}
 }
 
+// outstay returns only after its timeout. Its span ends then, and not with its 504.
+func outstay(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }
+
 func TestSpansAreNamedAfterAMountedMuxsPatterns(t *testing.T) {
 	each(t, modes, func(t *testing.T, m mode) {
 		mux := http.NewServeMux()
 		mux.HandleFunc("GET /orders/{id}", hello)
-		mux.Handle("GET /slow/{id}", hang(t))
+		mux.HandleFunc("GET /slow/{id}", outstay)
 		trace, nextSpan := tracing(t)
-		s := start(t, m, use(trace), route(fxhttp.Route{Pattern: "/", Handler: mux}), route(fxhttp.Route{Pattern: "/slow/", Handler: mux, Timeout: soon}))
+		s := start(t, m, nil, use(trace), route(fxhttp.Route{Pattern: "/", Handler: mux}), route(fxhttp.Route{Pattern: "/slow/", Handler: mux, Timeout: soon}))
 		for path, name := range map[string]string{"/orders/7": "GET /orders/{id}", "/slow/7": "GET /slow/{id}", "/nowhere": "GET"} {
 			s.get(path)
 			if got := nextSpan().Name(); got != name {
@@ -57,11 +60,11 @@ func TestRecordsAboutARequestCarryItsTraceAndID(t *testing.T) {
 				next.ServeHTTP(w, r)
 			})
 		}
-		s := start(t, m, use(trace, middleware.RequestID, brokenAuth),
+		s := start(t, m, nil, use(trace, middleware.RequestID, brokenAuth),
 			fx.Supply(fxdrain.LogFields(func(ctx context.Context) []zap.Field {
 				return []zap.Field{zap.String("request_id", middleware.GetReqID(ctx))}
 			})),
-			handle("/crash", explode), route(fxhttp.Route{Pattern: "/slow", Handler: hang(t), Timeout: soon}),
+			handle("/crash", explode), route(fxhttp.Route{Pattern: "/slow", Handler: http.HandlerFunc(outstay), Timeout: soon}),
 			route(fxhttp.Route{Pattern: "/fail", Handler: fxhttp.HandlerFunc(func(http.ResponseWriter, *http.Request) error {
 				return errors.New("no database")
 			})}))

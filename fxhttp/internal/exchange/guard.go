@@ -1,0 +1,146 @@
+package exchange
+
+import (
+	"context"
+	"net/http"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/fxgrace/fxgrace/internal/event"
+	"github.com/fxgrace/fxgrace/internal/serve"
+)
+
+// Config is what the exchanges of one server share.
+type Config struct {
+	Log *zap.Logger
+	// Draining is closed when the stop begins. HTTP/1 responses then carry "Connection: close".
+	Draining  <-chan struct{}
+	Streams   *serve.Streams
+	ErrorBody ErrorBody
+	// HasMiddleware says that a route's writer is never net/http's own.
+	HasMiddleware bool
+	// ReadTimeout is the server's, which net/http enforces. WriteStallTimeout bounds each
+	// write on a route that has no timeout. Either is off if it is negative.
+	ReadTimeout, WriteStallTimeout time.Duration
+
+	Timers Timers
+}
+
+// Timers is the waits of this package that no option sets.
+type Timers struct {
+	// Finish is the time to end a response that began just before its deadline, and a
+	// stream whose context was cancelled.
+	Finish time.Duration
+	// Answer is the time that a client gets to take an answer of ours, and to finish an
+	// upload that we refused.
+	Answer time.Duration
+	// Skip is how long to wait for the small body of a refused request. Reading past it
+	// saves the connection, so an overloaded server need not also accept a new one.
+	Skip time.Duration
+}
+
+// DefaultTimers returns the waits of a real server.
+func DefaultTimers() Timers {
+	return Timers{Finish: time.Second, Answer: 5 * time.Second, Skip: 100 * time.Millisecond}
+}
+
+// Policy is a route as the guard sees it. It must not change once it is in use.
+type Policy struct {
+	// Endpoint gives the route's name for the log, and counts its timeouts and panics.
+	Endpoint *serve.Endpoint
+	Handler  http.Handler
+
+	Timeout      time.Duration // off unless positive
+	MaxBodyBytes int64         // off if negative
+	// ReadTimeout replaces the server's if it is positive. A stream has neither.
+	ReadTimeout time.Duration
+	// Stream says that the handler has no end of its own, so a stop ends it after a grace.
+	Stream bool
+}
+
+// Outcome is how a handler's work on a request ended.
+type Outcome int
+
+// The outcomes.
+const (
+	Answered   Outcome = iota // with any status, a panic, or the beginning of a stream
+	ClientLeft                // before the handler returned
+	TimedOut                  // by the policy's timeout
+)
+
+// Admission is what a request holds of the server's limits. Each method is called once, on any goroutine.
+type Admission interface {
+	// Report is called when the handler returns. If it hijacks its connection or begins an
+	// event stream, Report is called then, since how long a stream lasts is no latency.
+	Report(Outcome)
+	// Release is called when the handler has returned, however long after its client was
+	// answered, and a connection that it hijacked has ended.
+	Release()
+}
+
+// Guard makes the exchanges of one server.
+type Guard struct {
+	config Config
+	timers timerPool
+}
+
+// NewGuard returns a Guard.
+func NewGuard(config Config) *Guard { return &Guard{config: config} }
+
+// Front begins an exchange outside the middleware. p.Handler is the middleware, which
+// calls [Guard.Route] or [Guard.Refuse] unless it answers the request itself. p's limits
+// are not used, and a hears only of the release.
+func (g *Guard) Front(w http.ResponseWriter, r *http.Request, p *Policy, a Admission) {
+	x := g.newExchange(w, r, p)
+	x.front = newFront(x, a)
+	x.serve(!x.isHTTP1())
+}
+
+// Route runs p.Handler within p's limits. Like any handler, it panics with
+// http.ErrAbortHandler if the response had to be cut.
+func (g *Guard) Route(w http.ResponseWriter, r *http.Request, p *Policy, a Admission) {
+	g.route(w, r, p, a, nil)
+}
+
+// Refuse answers a request without running p.Handler.
+func (g *Guard) Refuse(w http.ResponseWriter, r *http.Request, p *Policy, answer *Answer) {
+	g.route(w, r, p, nil, answer)
+}
+
+// route makes the route's call in the exchange that Front began, or else in one of its own.
+func (g *Guard) route(w http.ResponseWriter, r *http.Request, p *Policy, a Admission, refusal *Answer) {
+	outer := g.frontOf(r)
+	if outer != nil && outer.join(w, r, p, a) {
+		defer outer.call.sharePattern(r)
+		outer.call.serve(refusal)
+		return
+	}
+	x := g.newExchange(w, r, p)
+	x.outer, x.nested, x.refusal = outer, g.config.HasMiddleware, refusal
+	x.call.bind(x.response.forHandler(), r, p, a)
+	if x.upload = x.call.body; outer != nil {
+		x.upload = outer.upload
+	}
+	defer x.call.sharePattern(r)
+	// Middleware's writer, like HTTP/2's, may hold back the end of a 504 until we return.
+	x.serve(refusal == nil && p.Timeout > 0 && (x.nested || !x.isHTTP1()))
+}
+
+// frontOf returns the exchange that Front began for r, or nil.
+func (g *Guard) frontOf(r *http.Request) *exchange {
+	if x := from(r.Context()); x != nil && x.front != nil && x.guard == g {
+		return x
+	}
+	return nil
+}
+
+func (g *Guard) isDraining() bool { return event.Fired(g.config.Draining) }
+
+// Draining returns [Config.Draining] for the context of a request, and nil for any other.
+func Draining(ctx context.Context) <-chan struct{} {
+	if x := from(ctx); x != nil {
+		return x.guard.config.Draining
+	}
+	return nil
+}

@@ -1,7 +1,0 @@
-//go:build !unix
-
-package fxhttp
-
-import "math"
-
-func descriptorLimit() int { return math.MaxInt }

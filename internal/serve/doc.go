@@ -1,0 +1,39 @@
+// Package serve has the parts that an HTTP server and a gRPC server both need, with
+// neither protocol in them.
+//
+//	Listener      opens the port, accepts, and closes it without resetting its backlog
+//	Conns         the open connections, and the cap on their number
+//	Certificates  a TLS certificate that follows its files
+//	Endpoint      a route or a method: its concurrency slots and its counts
+//	Streams       ends the streams that outlast their grace
+//	Arrivals      tells when routing has stopped sending connections
+//	Throttle      keeps a recurring warning from flooding the log
+//
+// The order of a drain is not here. The two protocols send their clients away in
+// different ways, so each server has its own, made of these parts.
+//
+// # Locks and goroutines
+//
+// Conns has a lock around its set, and Certificates one around a reload. Neither is
+// held while another is taken. A Listener has one goroutine, the accept loop, which
+// [Listener.Shutdown] waits for. [LogStacks] starts one, and gives up on it if the
+// logger blocks. Streams starts timers, whose callbacks nobody waits for.
+package serve
+
+import "time"
+
+// Timers is the waits of this package that no option sets.
+type Timers struct {
+	// Poll is how often to look again at what raises no event, such as the age of an
+	// idle connection or the kernel's queues.
+	Poll time.Duration
+	// Eviction is how long an evicted connection has to go, before another is evicted in its place.
+	Eviction time.Duration
+	// Reload is how often, at most, a handshake reads the certificate's files.
+	Reload time.Duration
+}
+
+// DefaultTimers returns the waits of a real server.
+func DefaultTimers() Timers {
+	return Timers{Poll: 50 * time.Millisecond, Eviction: 2 * time.Second, Reload: time.Second}
+}
