@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 
 	"github.com/nats-io/nats.go"
@@ -101,7 +102,11 @@ func (c *Client) open(ctx context.Context) error {
 	c.opened.Store(true)
 	c.log.Info("options", append(c.options.fields(), zap.String("brokers", c.hosts))...)
 	settings.Warn(c.log, Options{})
-	return c.link.Open(ctx, func(ctx context.Context) error {
+	var consumed []string
+	for _, d := range c.durables {
+		consumed = append(consumed, d.Stream)
+	}
+	return c.link.Open(ctx, slices.Compact(consumed), func(ctx context.Context) error {
 		if c.options.DisableConsumers {
 			return nil
 		}

@@ -13,6 +13,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -176,4 +177,33 @@ func TestAConnectionThatAConstructorDialledIsClosedAfterAnEarlierHookFails(t *te
 	if wantError(t, app.Start(t.Context()), errDeclined.Error()); !conn.IsClosed() {
 		t.Error("the connection is still open")
 	}
+}
+
+func TestAServerInLameDuckModeIsLeftOnceItsOneURLLeadsToAnother(t *testing.T) {
+	t.Parallel()
+	duck, other := natstest.StartConfig(t, `lame_duck_grace_period: "100s"`), natstest.Start(t)
+	balancer, dials := natstest.NewProxy(t, duck.Addr()), &countingDialer{}
+	a := start(t, balancer.URL(), subscribe(quotes(succeed)), options(func(o *fxqueue.Options) {
+		o.Connect = []nats.Option{nats.SetCustomDialer(dials)}
+	}))
+	requester, atDuck := natstest.Connect(t, other.URL()).Conn(), natstest.Connect(t, duck.URL()).Conn()
+	duck.BeginLameDuck()
+
+	// With nowhere to go, leaving would only end the service sooner.
+	testkit.Until(t, "it has looked for another server", func() bool { return dials.Load() > 2 })
+	must(atDuck.Request("quotes.tea", nil, testkit.Patience))
+
+	balancer.Point(other.Addr())
+	a.awaitLog("left a NATS server")
+	testkit.Until(t, "it answers on the other server", func() bool {
+		_, err := requester.Request("quotes.tea", nil, testkit.Patience)
+		return err == nil
+	})
+}
+
+type countingDialer struct{ atomic.Int64 }
+
+func (d *countingDialer) Dial(network, addr string) (net.Conn, error) {
+	d.Add(1)
+	return net.Dial(network, addr)
 }

@@ -27,24 +27,6 @@ func (a *app) wantLogged(message, field string, parts ...string) {
 	wantError(a.t, fmt.Errorf("%v", a.awaitLog(message)[field]), parts...)
 }
 
-func TestAnAccountThatRequiresMaxBytesGetsAdviceThatWorks(t *testing.T) {
-	url := limitedAccount(t, "max_bytes_required: true")
-	limited := orders
-	limited.MaxBytes = 1 << 20
-	b := newBroker(t, url, limited)
-	b.send(1)
-	c := billing(reject)
-	c.RetryDelay = 10 * time.Millisecond
-	a := start(t, url, consume(c))
-	a.wantLogged("could not prepare the dead-letter stream", "error", "fxqueue.AsStream", "MaxBytes")
-	a.wantLogged("could not store a dead letter", "copyError", "fxqueue.AsStream", "MaxBytes")
-	a.stop()
-
-	declared := deadLetters
-	declared.MaxBytes, declared.Discard = 1<<20, jetstream.DiscardNew
-	start(t, url, consume(c), declare(fxqueue.Stream{Config: declared})).awaitLog("is now a dead letter")
-}
-
 func TestLettersThatFillTheAccountAreWarnedOfFirst(t *testing.T) {
 	url := limitedAccount(t, "max_file: 1MB")
 	workQueue := orders

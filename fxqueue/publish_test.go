@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/fxgrace/fxgrace/fxqueue"
 	"github.com/fxgrace/fxgrace/internal/natstest"
@@ -146,4 +147,23 @@ func TestBadPublishesAreRefusedAndHarmNothing(t *testing.T) {
 	if a.stop(); b.stream("ORDERS").State.Msgs != 1 {
 		t.Error("a bad message was stored")
 	}
+}
+
+func TestARefusalNamesTheHeadersThatCameWithAReceivedMessage(t *testing.T) {
+	s, b := setup(t)
+	b.send(2)
+	a := start(t, s.URL())
+	for name, value := range map[string]string{
+		"Nats-Expected-Stream": "PAYMENTS", "Nats-Expected-Last-Sequence": "1", "Nats-Expected-Last-Subject-Sequence": "1", "Nats-Expected-Last-Msg-Id": "0", "Nats-Rollup": "sub",
+	} {
+		m := fxqueue.Outgoing{Subject: "orders.new", Header: nats.Header{name: {value}, "Trace": {"1"}}}
+		_, err := a.client.Publish(t.Context(), m)
+		for _, err := range []error{err, testkit.Receive(t, must(a.client.PublishAsync(t.Context(), m)))} {
+			if wantError(t, err, "delete "+name+" from Outgoing.Header"); !errors.As(err, new(*jetstream.APIError)) {
+				t.Errorf("%v hides the server's error", err)
+			}
+		}
+	}
+	// One that is meant still works.
+	must(a.client.Publish(t.Context(), fxqueue.Outgoing{Subject: "orders.new", Header: nats.Header{"Nats-Expected-Last-Sequence": {"2"}}}))
 }

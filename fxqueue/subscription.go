@@ -24,7 +24,8 @@ type Subscription struct {
 	Workers int
 	// Handle returns the reply, which is sent if the message is a request. After
 	// an error or a panic the requester gets an empty reply with the header
-	// Nats-Service-Error-Code: 500, and the error is only logged.
+	// Nats-Service-Error-Code: 500, and the error is only logged. On a subject that
+	// a stream stores nothing is sent, since the publisher waits for the stream's answer.
 	Handle func(context.Context, *Message) ([]byte, error)
 
 	// Timeout replaces Options.HandlerTimeout.

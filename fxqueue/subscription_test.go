@@ -4,11 +4,14 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"slices"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/fx"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
@@ -147,10 +150,95 @@ func TestASubscriptionLeavesBeforeReadinessHooksAreDone(t *testing.T) {
 
 func TestASubscriptionPastTheServersLimitFailsTheStart(t *testing.T) {
 	t.Parallel()
-	s := natstest.StartConfig(t, `accounts { APP { limits { max_subscriptions: 1 }, users: [{user: app, password: app}] } }
+	s := natstest.StartConfig(t, `accounts { APP { limits { max_subscriptions: 2 }, users: [{user: app, password: app}] } }
 no_auth_user: app`)
-	first, second := quotes(succeed), quotes(succeed)
+	first, second := quotes(succeed), quotes(succeed) // and the inbox for the server's answers
 	second.Subject = "prices.*"
 	start(t, s.URL(), subscribe(first)).stop()
 	wantError(t, newApp(t, s.URL(), subscribe(first), subscribe(second)).Start(t.Context()), "subscription to", "max_subscriptions")
+}
+
+func TestARefusalOfAnEarlierSubscriptionIsNotTakenForOurs(t *testing.T) {
+	t.Parallel()
+	for name, permissions := range map[string]string{"every right": "", "no publish to the inbox": `, permissions: {publish: "$JS.>"}`} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s := natstest.StartConfig(t, `accounts { APP { limits { max_subscriptions: 2 }, users: [{user: app, password: app`+permissions+`}] } }
+no_auth_user: app`)
+			overshoot := func(keep int) fx.Option {
+				return fx.Invoke(func(lc fx.Lifecycle, c *fxqueue.Client) {
+					lc.Append(fx.StartHook(func() {
+						_, _ = c.JetStream().AccountInfo(t.Context()) // which opens the inbox
+						subs := []*nats.Subscription{must(c.Conn().SubscribeSync("a")), must(c.Conn().SubscribeSync("b"))}
+						for _, sub := range subs[keep:] {
+							ok(sub.Unsubscribe())
+						}
+						ok(c.Conn().FlushTimeout(testkit.Patience))
+					}))
+				})
+			}
+			start(t, s.URL(), overshoot(0), subscribe(quotes(succeed))).stop()
+			wantError(t, newApp(t, s.URL(), overshoot(1), subscribe(quotes(succeed))).Start(t.Context()), "subscription to", "max_subscriptions")
+		})
+	}
+}
+
+func TestASubscriptionLeavesTheAnswerToAStreamThatStoresItsSubject(t *testing.T) {
+	s, b := setup(t)
+	must(b.CreateStream(t.Context(), jetstream.StreamConfig{Name: "AUDIT", Subjects: []string{"audited.*"}, NoAck: true}))
+	var l ledger
+	all := quotes(func(ctx context.Context, m *fxqueue.Message) error {
+		return errors.Join(l.handle(ctx, m), map[string]error{"fail": errDeclined}[string(m.Data)])
+	})
+	all.Subject = "*.tea"
+	a := start(t, s.URL(), subscribe(all), timers(func(t *fxqueue.Timers) { t.Broker.WatchStreams = time.Hour }))
+	must(b.CreateStream(t.Context(), jetstream.StreamConfig{Name: "LATER", Subjects: []string{"later.*"}}))
+
+	// One worker answers in order, so the last request's answer comes after any other.
+	answers := must(b.Conn().SubscribeSync(b.Conn().NewInbox()))
+	forwarded := nats.Header{"Nats-Msg-Id": {"1"}}
+	for _, m := range []*nats.Msg{
+		{Subject: "orders.tea", Data: []byte("plain")}, {Subject: "orders.tea", Data: []byte("fail")}, {Subject: "later.tea", Data: []byte("new"), Header: forwarded},
+		{Subject: "audited.tea", Data: []byte("audited"), Header: forwarded}, {Subject: "quotes.tea", Data: []byte("last"), Header: forwarded},
+	} {
+		m.Reply = answers.Subject
+		ok(b.Conn().PublishMsg(m))
+	}
+	var ours []string
+	for !slices.Contains(ours, "LAST") {
+		if answer := string(must(answers.NextMsg(testkit.Patience)).Data); !strings.Contains(answer, `"stream"`) {
+			ours = append(ours, answer)
+		}
+	}
+	if handled, _ := l.count(); handled != 5 || !slices.Equal(ours, []string{"AUDITED", "LAST"}) {
+		t.Errorf("it handled %d of 5, and answered %q", handled, ours)
+	}
+	for range 50 {
+		must(a.client.Publish(t.Context(), fxqueue.Outgoing{Subject: "orders.tea"}))
+		must(b.Publish(t.Context(), "orders.tea", nil))
+	}
+}
+
+func TestASubscriptionLearnsOfAStreamThatIsMadeOrDeletedLater(t *testing.T) {
+	s, b := setup(t)
+	a := start(t, s.URL(), subscribe(quotes(succeed)))
+	answers := func() bool {
+		inbox := must(b.Conn().SubscribeSync(b.Conn().NewInbox()))
+		for _, request := range []string{"quotes.tea", "quotes.last"} {
+			ok(b.Conn().PublishRequest(request, inbox.Subject, []byte(request)))
+		}
+		for answered := false; ; {
+			switch string(must(inbox.NextMsg(testkit.Patience)).Data) {
+			case "QUOTES.TEA":
+				answered = true
+			case "QUOTES.LAST":
+				return answered
+			}
+		}
+	}
+	must(b.CreateStream(t.Context(), jetstream.StreamConfig{Name: "TEA", Subjects: []string{"quotes.tea"}}))
+	testkit.Until(t, "it leaves the answer to the stream", func() bool { return !answers() })
+	ok(b.DeleteStream(t.Context(), "TEA"))
+	testkit.Until(t, "it answers again", answers)
+	a.stop()
 }

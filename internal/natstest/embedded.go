@@ -38,7 +38,7 @@ func (e *embedded) options() *server.Options {
 		e.tb.Fatal(err)
 	}
 	options.NoLog, options.NoSigs = true, true
-	options.LameDuckDuration = 4 * time.Second // a file may not set less than 30s
+	options.LameDuckDuration = options.LameDuckGracePeriod + time.Second // a file may not set less than 30s
 	for _, apply := range e.configure {
 		apply(options)
 	}
@@ -56,10 +56,8 @@ func (e *embedded) reload() {
 	}
 }
 
-func (e *embedded) lameDuck() {
-	e.server.LameDuckShutdown()
-	e.server.WaitForShutdown()
-}
+func (e *embedded) lameDuck() { go e.server.LameDuckShutdown() }
+func (e *embedded) wait()     { e.server.WaitForShutdown() }
 
 func (e *embedded) stop() {
 	// A stream that is made during the shutdown leaks goroutines. In a cluster

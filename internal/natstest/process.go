@@ -60,7 +60,8 @@ func (p *process) reload() {
 	testkit.Until(p.tb, "the NATS server has reloaded", func() bool { return reloads() > before })
 }
 
-func (p *process) lameDuck() { p.end(syscall.SIGUSR2) }
+func (p *process) lameDuck() { p.run.Signal(syscall.SIGUSR2) }
+func (p *process) wait()     { p.run.Wait() }
 func (p *process) crash()    { p.end(syscall.SIGKILL) }
 func (p *process) stop()     { p.end(syscall.SIGINT) }
 

@@ -96,7 +96,8 @@ func (p *Proxy) lose(directions [2]bool) {
 	}
 }
 
-func (p *Proxy) point(target string) {
+// Point sends new connections to target, or refuses them if that is empty.
+func (p *Proxy) Point(target string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.target = target

@@ -40,7 +40,8 @@ type Server struct {
 type instance interface {
 	addrs() (clients, routes, monitor string)
 	reload()
-	lameDuck()
+	lameDuck() // only begins it
+	wait()
 	crash()
 	stop()
 }
@@ -94,9 +95,9 @@ func (s *Server) Restart() {
 		s.running, s.Server = e, e.server
 	}
 	clients, routes, _ := s.running.addrs()
-	s.clients.point(clients)
+	s.clients.Point(clients)
 	if s.routes != nil {
-		s.routes.point(routes)
+		s.routes.Point(routes)
 	}
 }
 
@@ -123,14 +124,27 @@ func (s *Server) Crash() {
 }
 
 // LameDuck returns once the server has sent its clients away and stopped.
-func (s *Server) LameDuck() { s.end(instance.lameDuck) }
+func (s *Server) LameDuck() {
+	s.BeginLameDuck()
+	s.end(instance.wait)
+}
+
+// BeginLameDuck has the server refuse new clients and tell the others to go. It does not wait.
+func (s *Server) BeginLameDuck() {
+	s.closeProxies()
+	s.running.lameDuck()
+}
+
+// closeProxies keeps them from dialling ports that the server is about to give up.
+func (s *Server) closeProxies() {
+	s.clients.Point("")
+	if s.routes != nil {
+		s.routes.Point("")
+	}
+}
 
 func (s *Server) end(how func(instance)) {
-	// The proxies must not dial ports that the server is about to give up.
-	s.clients.point("")
-	if s.routes != nil {
-		s.routes.point("")
-	}
+	s.closeProxies()
 	if s.running != nil {
 		how(s.running)
 		s.running = nil

@@ -2,6 +2,7 @@ package broker
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -37,7 +38,7 @@ func (l *Link) withCallbacks(theirs nats.Options) nats.Options {
 		}
 	}
 	n.ReconnectedCB = both(l.reconnected, theirs.ReconnectedCB)
-	n.LameDuckModeHandler = both(l.leaveLameDuck, theirs.LameDuckModeHandler)
+	n.LameDuckModeHandler = both(func(*nats.Conn) { wait.Signal(l.lameDuck) }, theirs.LameDuckModeHandler)
 	n.ClosedCB = both(l.closedForGood, theirs.ClosedCB)
 	return n
 }
@@ -79,18 +80,39 @@ func (l *Link) reconnected(conn *nats.Conn) {
 	l.checkVersion(conn)
 }
 
-// leaveLameDuck moves off a server in lame-duck mode. It first lets the open pulls
-// expire, so that no message is on its way to the old connection.
-func (l *Link) leaveLameDuck(conn *nats.Conn) {
-	if len(conn.Servers()) < 2 {
-		return
+// moveOffLameDucks leaves each server that announces its shutdown, until ctx ends. It
+// first lets the open pulls expire, so that no message is on its way to the old connection.
+func (l *Link) moveOffLameDucks(ctx context.Context) {
+	for wait.For(ctx, l.lameDuck) {
+		duck := l.conn.ConnectedServerId()
+		gone := func() bool { return duck == "" || l.conn.ConnectedServerId() != duck }
+		for !gone() && !l.hasOtherServer() {
+			if !wait.Sleep(ctx, l.config.Timers.FindServer) {
+				return
+			}
+		}
+		l.moving.Store(true)
+		if wait.Until(ctx, func() bool { return l.openPulls.Load() == 0 || gone() }) && !gone() {
+			_ = l.conn.ForceReconnect() // fails only on a closed connection
+			l.log.Info("left a NATS server that is shutting down")
+		}
+		l.moving.Store(false)
 	}
-	l.moving.Store(true)
-	defer l.moving.Store(false)
-	if wait.Until(l.ctx, func() bool { return l.openPulls.Load() == 0 }) {
-		_ = conn.ForceReconnect() // fails only on a closed connection
-		l.log.Info("left a NATS server that is shutting down")
+}
+
+// hasOtherServer says whether there is somewhere to go. A single URL may be a balancer's or
+// a lone server's, so it tries a second connection, which a server in lame-duck mode refuses.
+func (l *Link) hasOtherServer() bool {
+	if len(l.conn.Servers()) > 1 {
+		return true
 	}
+	trial := l.config.NATS
+	trial.RetryOnFailedConnect, trial.AllowReconnect, trial.NoCallbacksAfterClientClose, trial.ConnectedCB = false, false, true, nil
+	conn, err := trial.Connect()
+	if err == nil {
+		conn.Close()
+	}
+	return err == nil
 }
 
 // closedForGood stops an app that would otherwise live on without its broker.

@@ -24,9 +24,10 @@
 //
 // # Locks and goroutines
 //
-// The only lock is that of the denials, and no other code runs under it. One
-// goroutine watches the declared streams, and other packages start theirs with
-// [Link.Go]; closing the link cancels [Link.Context] and waits for them all.
+// The denials and the side streams each have a lock, under which no other code
+// runs. A third lets one [Link.Subscribe] run at a time. Goroutines watch the declared
+// streams, the side streams' replicas and lame-duck mode, and other packages start theirs
+// with [Link.Go]; closing the link cancels [Link.Context] and waits for them all.
 // Each [Link.PublishAsync] has a goroutine, which [Link.Close] waits for or
 // reports. The callbacks run on a goroutine of nats.go.
 package broker

@@ -21,7 +21,8 @@ const (
 	CodeTooManyStreams   jetstream.ErrorCode = 10027
 	CodeMessageTooLarge  jetstream.ErrorCode = 10054
 	CodeStoreFailed      jetstream.ErrorCode = 10077
-	CodeMaxBytesRequired jetstream.ErrorCode = 10113
+	codeMaxBytesRequired jetstream.ErrorCode = 10113
+	codeMaxBytesTooLarge jetstream.ErrorCode = 10122
 )
 
 // HasCode says whether err is the server's, with one of these codes.
@@ -58,11 +59,15 @@ func Explain(err error) error {
 
 // ExplainFull adds the fix to an error that says that the account or the server has no room left.
 func ExplainFull(err error) error {
-	const accountFull, memoryFull, storageFull = 10002, 10028, 10047
-	if HasCode(err, accountFull, memoryFull, storageFull) {
+	if isFull(err) {
 		return fmt.Errorf("%w: replay or discard dead letters, shrink other streams, or raise the JetStream storage limit of the account or server", err)
 	}
 	return err
+}
+
+func isFull(err error) bool {
+	const accountFull, memoryFull, storageFull = 10002, 10028, 10047
+	return HasCode(err, accountFull, memoryFull, storageFull)
 }
 
 // connectTimeoutError is Config.ConnectTimeout, as the cause of a context's end.

@@ -45,14 +45,19 @@ type Config struct {
 
 // Timers are the link's fixed waits. Only tests change them.
 type Timers struct {
-	Reply        time.Duration // for the server's answer to one try of a call
-	BetweenTries time.Duration // from a failed try to the next
-	WatchStreams time.Duration // between checks that the declared streams still exist
+	Reply         time.Duration // for the server's answer to one try of a call
+	BetweenTries  time.Duration // from a failed try to the next
+	FindServer    time.Duration // between tries to reach a server other than a lame duck
+	WatchStreams  time.Duration // between checks that the declared streams still exist, and of which overlap a subscription
+	WatchReplicas time.Duration // between checks that the side streams have enough replicas
 }
 
 // DefaultTimers returns the timers of a real app.
 func DefaultTimers() Timers {
-	return Timers{Reply: 2 * time.Second, BetweenTries: 100 * time.Millisecond, WatchStreams: 5 * time.Second}
+	return Timers{
+		Reply: 2 * time.Second, BetweenTries: 100 * time.Millisecond, FindServer: 500 * time.Millisecond,
+		WatchStreams: 5 * time.Second, WatchReplicas: 30 * time.Second,
+	}
 }
 
 // Link is a connection to NATS that reconnects until it is closed. It dials on
@@ -77,6 +82,9 @@ type Link struct {
 	unprepared atomic.Bool          // Open is not done, so a publish could be dropped or refused
 
 	denials            denials
+	sides              sides
+	subscribing        sync.Mutex    // one Subscribe at a time, so that a refusal has one cause
+	lameDuck           chan struct{} // tells moveOffLameDucks that the server has asked us to go
 	dialErr, streamErr atomic.Pointer[error]
 	serverVersion      atomic.Pointer[string] // nil until Open has connected
 	moving             atomic.Bool            // off a server in lame-duck mode
@@ -92,6 +100,7 @@ type Link struct {
 // New returns a link that has dialled nothing yet.
 func New(config Config) *Link {
 	l := &Link{config: config, log: config.Log, asyncSlots: make(chan struct{}, config.MaxPendingPublishes)}
+	l.sides.names, l.sides.found, l.lameDuck = map[string]bool{}, make(chan struct{}, 1), make(chan struct{}, 1)
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	l.dial = sync.OnceValue(l.connect)
 	return l

@@ -6,6 +6,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -113,8 +117,17 @@ func publishError(msg *nats.Msg, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("fxqueue: publishing to %q: %w", msg.Subject, ExplainFull(err))
+	err = fmt.Errorf("fxqueue: publishing to %q: %w", msg.Subject, ExplainFull(err))
+	// A stream keeps these headers, so they come along when a received message's are copied.
+	names := slices.DeleteFunc(slices.Sorted(maps.Keys(msg.Header)), func(name string) bool { return !instruction.MatchString(name) })
+	if len(names) > 0 && errors.As(err, new(*jetstream.APIError)) && !Transient(err) {
+		return fmt.Errorf("%w: to forward a received message, delete %s from Outgoing.Header", err, strings.Join(names, ", "))
+	}
+	return err
 }
+
+// instruction matches the headers that a stream acts on, and may refuse a message for.
+var instruction = regexp.MustCompile(`^Nats-(Expected-|Rollup|TTL|Incr|Batch-|Schedule)`)
 
 // confirm waits for the first try, if it was sent, and retries if that failed.
 func (l *Link) confirm(first jetstream.PubAckFuture, denied <-chan *DeniedError, msg *nats.Msg) error {

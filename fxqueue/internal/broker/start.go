@@ -18,16 +18,20 @@ var errStarting = errors.New("the start still waits for JetStream: if that lasts
 
 // Open waits for a server, makes the declared streams, and calls prepare for whatever
 // else must exist before the app publishes. It is the first [Step]. After an error the link is closed.
-func (l *Link) Open(ctx context.Context, prepare func(context.Context) error) error {
+// consumed names the streams that the side streams serve.
+func (l *Link) Open(ctx context.Context, consumed []string, prepare func(context.Context) error) error {
 	if err := l.dial(); err != nil {
 		return fmt.Errorf("fxqueue: %w", err)
 	}
+	l.sides.sources = consumed
 	l.unprepared.Store(l.config.Optional)
 	_, err := l.Step(ctx, func(ctx context.Context) error {
 		if err := l.reachStreams(ctx); err != nil {
 			return fmt.Errorf("fxqueue: %w", err)
 		}
 		l.Go(l.watchStreams)
+		l.Go(l.watchReplicas)
+		l.Go(l.moveOffLameDucks)
 		err := prepare(ctx)
 		l.unprepared.Store(err != nil)
 		return err

@@ -18,20 +18,6 @@ type Stream struct {
 	Update bool
 }
 
-// SideStream is a stream that the queue keeps for itself, beside the app's own.
-type SideStream struct {
-	// Config is what it is made with, unless the app has declared a stream of that name.
-	Config jetstream.StreamConfig
-	// Source is the stream whose number of replicas it takes.
-	Source string
-	// BytesIfRequired is its size in an account that demands one. With zero it is not made there.
-	BytesIfRequired int64
-}
-
-// ErrMissing marks a denial that came after the stream was found not to exist.
-// After any other denial the stream may well be there.
-var ErrMissing = errors.New("is missing")
-
 // Stream looks a stream up. Pass the result to the API's methods, and call none of its own but CachedInfo.
 func (a API) Stream(ctx context.Context, name string) (jetstream.Stream, error) {
 	return call(ctx, a, func(ctx context.Context) (jetstream.Stream, error) { return a.link.js.Stream(ctx, name) }, apiSubject("STREAM.INFO", name))
@@ -51,36 +37,6 @@ func (a API) ensure(ctx context.Context, config jetstream.StreamConfig) (jetstre
 		return stream, err
 	}
 	return a.create(ctx, config)
-}
-
-// EnsureSide makes a side stream if it is missing, and never changes one.
-func (a API) EnsureSide(ctx context.Context, side SideStream) (jetstream.Stream, error) {
-	name := side.Config.Name
-	stream, err := a.Stream(ctx, name)
-	if !errors.Is(err, jetstream.ErrStreamNotFound) {
-		return stream, err
-	}
-	if stream, err = a.createSide(ctx, side); IsDenied(err) {
-		err = fmt.Errorf("stream %q %w: create it with the subject %[1]s.>, or let us: %[3]w", name, ErrMissing, err)
-	}
-	return stream, err
-}
-
-func (a API) createSide(ctx context.Context, side SideStream) (jetstream.Stream, error) {
-	if config, ok := a.link.declared(side.Config.Name); ok {
-		return a.create(ctx, config)
-	}
-	source, err := a.Stream(ctx, side.Source)
-	if err != nil {
-		return nil, err
-	}
-	side.Config.Replicas = source.CachedInfo().Config.Replicas
-	stream, err := a.create(ctx, side.Config)
-	if HasCode(err, CodeMaxBytesRequired) && side.BytesIfRequired > 0 {
-		side.Config.MaxBytes = side.BytesIfRequired
-		return a.create(ctx, side.Config)
-	}
-	return stream, err
 }
 
 func (a API) create(ctx context.Context, config jetstream.StreamConfig) (jetstream.Stream, error) {
@@ -122,11 +78,6 @@ func (a API) CountBySubject(ctx context.Context, name, filter string) (map[strin
 		}
 		return info.State.Subjects, nil
 	}, apiSubject("STREAM.INFO", name))
-}
-
-// Account returns the account's use of JetStream, and its limits.
-func (a API) Account(ctx context.Context) (*jetstream.AccountInfo, error) {
-	return call(ctx, a, func(ctx context.Context) (*jetstream.AccountInfo, error) { return a.link.js.AccountInfo(ctx) }, apiSubject("INFO"))
 }
 
 // GetMsg reads the message at a sequence, or with a subject in the options the first from there on.

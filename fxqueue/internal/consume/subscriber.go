@@ -2,7 +2,6 @@ package consume
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -41,6 +40,7 @@ type Subscriber struct {
 	log     *zap.Logger
 	workers workers
 	sub     *nats.Subscription
+	overlap *broker.Overlap
 	queue   chan *nats.Msg // closed once sub has delivered its last message
 
 	unsubscribe sync.Once
@@ -79,22 +79,13 @@ func (s *Subscriber) Dropped() int64 { return s.dropped.Load() }
 func (s *Subscriber) open(ctx context.Context) (err error) {
 	s.queue = make(chan *nats.Msg, s.MaxPending)
 	s.link.OnDeniedSubscribe(s.Subject, s.deny)
-	if s.sub, err = s.link.Conn().QueueSubscribe(s.Subject, s.Queue, s.receive); err != nil {
+	s.overlap = s.link.WatchOverlap(ctx, s.Subject)
+	if s.sub, err = s.link.Subscribe(ctx, s.Subject, s.Queue, s.receive); err != nil {
 		return err
 	}
 	s.sub.SetClosedHandler(func(string) { close(s.queue) })
 	// nats.go would drop in silence, so receive keeps the limits.
-	if err := s.sub.SetPendingLimits(-1, -1); err != nil {
-		return err
-	}
-	if err := s.link.StartAPI().Ping(ctx); err != nil {
-		return err
-	}
-	// This refusal names no subject, and comes before the ping's answer.
-	if err := s.link.Conn().LastError(); errors.Is(err, nats.ErrMaxSubscriptionsExceeded) {
-		return fmt.Errorf("%w: raise max_subscriptions of the server or the account, or the user's limit", err)
-	}
-	return nil
+	return s.sub.SetPendingLimits(-1, -1)
 }
 
 func (s *Subscriber) start(pull.Budget) {
@@ -159,7 +150,7 @@ func (s *Subscriber) handleNext(ctx context.Context, w *handle.Worker) (more boo
 	}
 	s.pendingBytes.Add(-int64(msg.Size()))
 	in := handle.Input{Message: &handle.Message{Subject: msg.Subject, Data: msg.Data, Header: msg.Header, Attempt: 1}}
-	if msg.Reply != "" {
+	if msg.Reply != "" && !s.overlap.StreamAnswers(ctx, msg) {
 		in.Request = msg
 	}
 	w.Run(in, func(result handle.Result) {
@@ -169,7 +160,7 @@ func (s *Subscriber) handleNext(ctx context.Context, w *handle.Worker) (more boo
 		if result.Err == nil {
 			return
 		}
-		if msg.Reply != "" {
+		if in.Request != nil {
 			// The headers of NATS's service API. If this fails too, the requester times out.
 			_ = msg.RespondMsg(&nats.Msg{Header: nats.Header{"Nats-Service-Error": {"internal error"}, "Nats-Service-Error-Code": {"500"}}})
 		}

@@ -2,7 +2,6 @@ package letters
 
 import (
 	"context"
-	"fmt"
 	"sync/atomic"
 	"time"
 
@@ -23,7 +22,7 @@ func (s *Store) checkRoom(ctx context.Context, stream *jetstream.StreamInfo) {
 	if stream.Config.MaxBytes > 0 || time.Now().UnixNano() < s.room.skipUntil.Load() {
 		return
 	}
-	used, limit := s.accountStorage(ctx, stream.Config)
+	used, limit := s.link.AccountStorage(ctx, stream.Config)
 	if limit <= 0 {
 		s.room.skipUntil.Store(time.Now().Add(time.Minute).UnixNano())
 		return
@@ -38,23 +37,4 @@ func (s *Store) checkRoom(ctx context.Context, stream *jetstream.StreamInfo) {
 	if warned := s.room.crowded.Swap(crowded); crowded && !warned {
 		s.config.Log.Warn("dead letters are filling the account, and publishes will fail once it is full: replay or discard them, or raise its limit", fields...)
 	}
-}
-
-// accountStorage returns the use and the limit that a stream counts against.
-// The limit is not positive if there is none, or if we cannot tell.
-func (s *Store) accountStorage(ctx context.Context, stream jetstream.StreamConfig) (used, limit int64) {
-	account, err := s.once.Account(ctx)
-	if err != nil {
-		return 0, 0
-	}
-	// Use counts every replica. So does an account's limit, but a tier's counts one.
-	copies := int64(max(stream.Replicas, 1))
-	tier, tiered := account.Tiers[fmt.Sprint("R", copies)]
-	if !tiered {
-		tier, copies = account.Tier, 1
-	}
-	if stream.Storage == jetstream.MemoryStorage {
-		return int64(tier.Memory), tier.Limits.MaxMemory * copies
-	}
-	return int64(tier.Store), tier.Limits.MaxStore * copies
 }

@@ -17,8 +17,12 @@ import (
 	"github.com/fxgrace/fxgrace/fxqueue/internal/broker"
 )
 
-// minPartSize leaves room for our headers beside half of a part.
-const minPartSize = 1024
+const (
+	// minPartSize leaves room for our headers beside half of a part.
+	minPartSize = 1024
+	// bytesIfRequired is the stream's size in an account that demands one.
+	bytesIfRequired = 256 << 20
+)
 
 // Config describes a Store.
 type Config struct {
@@ -61,8 +65,8 @@ func (s *Store) subject(stream, consumer string) string {
 	return s.config.Stream + "." + cmp.Or(stream, "*") + "." + cmp.Or(consumer, "*")
 }
 
-// Prepare makes the stream before it is needed, with as many replicas as the stream
-// source, and warns of what would keep letters from being stored. Only the first call does anything.
+// Prepare makes the stream before it is needed for the stream source,
+// and warns of what would keep letters from being stored. Only the first call does anything.
 func (s *Store) Prepare(ctx context.Context, source string) {
 	s.prepared.Do(func() {
 		switch stream, err := s.ensure(ctx, s.once, source); {
@@ -81,8 +85,13 @@ func (s *Store) Prepare(ctx context.Context, source string) {
 
 func (s *Store) ensure(ctx context.Context, api broker.API, source string) (jetstream.Stream, error) {
 	name := s.config.Stream
-	return api.EnsureSide(ctx, broker.SideStream{Source: source, Config: jetstream.StreamConfig{Name: name, Subjects: []string{name + ".>"}, Discard: jetstream.DiscardNew}})
+	return api.EnsureSide(ctx, broker.SideStream{Source: source, BytesIfRequired: bytesIfRequired, Config: jetstream.StreamConfig{
+		Name: name, Subjects: []string{name + ".>"}, Discard: jetstream.DiscardNew,
+	}})
 }
+
+// Trouble says why the letters of the stream source are less safe than its messages, or is empty. It makes no call.
+func (s *Store) Trouble(source string) string { return s.link.Shortfall(source) }
 
 // mayNotLook says whether err only keeps us from seeing the stream, so that a publish may still work.
 func mayNotLook(err error) bool { return broker.IsDenied(err) && !errors.Is(err, broker.ErrMissing) }
@@ -199,8 +208,6 @@ func (s *Store) explain(err error) error {
 	switch {
 	case err == nil:
 		return nil
-	case broker.HasCode(err, broker.CodeMaxBytesRequired):
-		err = fmt.Errorf("%w: declare it with fxqueue.AsStream, with MaxBytes, DiscardNew and the subject %s.>", err, s.config.Stream)
 	case broker.HasCode(err, broker.CodeTooManyStreams):
 		err = fmt.Errorf("%w: raise the account's limit on streams", err)
 	case broker.HasCode(err, broker.CodeStoreFailed):
