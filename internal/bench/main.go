@@ -1,6 +1,6 @@
 // Bench measures fxgrace against its peers and prints Markdown tables.
 //
-//	go run -C internal/bench . [http] [overload] [queue] [stops]
+//	go run -C internal/bench . [http] [outbox] [overload] [queue] [stops]
 package main
 
 import (
@@ -14,7 +14,7 @@ import (
 func main() {
 	areas := os.Args[1:]
 	if len(areas) == 0 {
-		areas = []string{"http", "overload", "queue", "stops"}
+		areas = []string{"http", "outbox", "overload", "queue", "stops"}
 	}
 	fmt.Printf("%s %s/%s, %d cores\n", runtime.Version(), runtime.GOOS, runtime.GOARCH, runtime.NumCPU())
 	for _, area := range areas {
