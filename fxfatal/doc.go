@@ -18,7 +18,8 @@
 // Workers phase, and periodic runs, which stop with the consumers. Each group has one
 // lock, over its set of tasks, and an OnStop hook that waits for them or logs their
 // stacks. A failure is logged and handed to fxdrain.Sequence.Stop, which does the
-// rest. Nothing is restarted.
+// rest. Nothing is restarted. A timer watches each periodic run, which waits for it, and
+// the outcome goes into a record that fxhealth's probe and the metrics read.
 //
 // # What cannot be drained
 //

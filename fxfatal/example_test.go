@@ -25,12 +25,12 @@ func ExampleSupervisor_Go() {
 		log.Fatal(err)
 	}
 
-	sup.Go("outbox", func(context.Context) error { return errors.New("the table is gone") })
+	sup.Go("indexer", func(context.Context) error { return errors.New("the table is gone") })
 
 	// app.Run does this, and then exits 1.
 	<-app.Wait()
 	fmt.Println(app.Stop(context.Background()))
 	// Output:
 	// pool closes
-	// outbox: the table is gone
+	// indexer: the table is gone
 }

@@ -1,9 +1,11 @@
 package fxfatal
 
 import (
+	"go.opentelemetry.io/otel/metric"
 	"go.uber.org/fx"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
+	"github.com/fxgrace/fxgrace/fxhealth"
 )
 
 // Module provides [Options] and [*Supervisor]. It needs fxdrain.Module.
@@ -16,7 +18,24 @@ var Module = fx.Module("fxfatal",
 		lc.Append(fx.StartStopHook(s.start, s.stopWorkers))
 	}),
 	// A periodic run is work in hand, like a message: it may need the workers until it is done.
-	fx.Module("fxfatal.periodic", fxdrain.In(fxdrain.Consumers), fx.Invoke(func(lc fx.Lifecycle, s *Supervisor) {
-		lc.Append(fx.StartStopHook(s.periodic.start, s.stopPeriodic))
-	})),
+	fx.Module("fxfatal.periodic", fxdrain.In(fxdrain.Consumers), fx.Invoke(registerPeriodic)),
 )
+
+type periodicParams struct {
+	fx.In
+
+	Lifecycle  fx.Lifecycle
+	Supervisor *Supervisor
+	Probes     *fxhealth.Probes     `optional:"true"`
+	Meters     metric.MeterProvider `optional:"true"`
+}
+
+func registerPeriodic(p periodicParams) error {
+	s := p.Supervisor
+	p.Lifecycle.Append(fx.StartStopHook(s.periodic.start, s.stopPeriodic))
+	s.records.showIn(p.Probes)
+	if p.Meters == nil {
+		return nil
+	}
+	return s.records.observe(p.Meters)
+}

@@ -3,6 +3,7 @@ package fxfatal
 import (
 	"context"
 	"fmt"
+	"math"
 	"runtime/debug"
 	"time"
 
@@ -12,6 +13,7 @@ import (
 	"github.com/fxgrace/fxgrace/internal/event"
 	"github.com/fxgrace/fxgrace/internal/redact"
 	"github.com/fxgrace/fxgrace/internal/settings"
+	"github.com/fxgrace/fxgrace/internal/stacks"
 )
 
 // Every calls run when the app has started, and then every d. Runs never overlap:
@@ -19,7 +21,10 @@ import (
 // made up for.
 //
 // An error is logged and the next run comes as usual; call [Supervisor.Fail] for one
-// that should end the service. A panic fails the app.
+// that should end the service. A panic fails the app. A run that outlasts three periods,
+// and a second, counts as hung: its stack is logged, and it is left to go on. Failures and
+// hangs show under name in the metrics and in the ready probe's details, so name should
+// be one of a few constants.
 //
 // No run begins once the app is draining. The current one may go on until the work
 // deadline, beside the last requests and messages. Then its context is cancelled
@@ -30,9 +35,10 @@ func (s *Supervisor) Every(name string, d time.Duration, run func(context.Contex
 		s.failTask(name, err, origin)
 		return
 	}
+	record := s.records.add(name)
 	repeat := func(ctx context.Context) error {
 		if s.awaitStart() {
-			s.repeat(ctx, name, d, run)
+			s.repeat(ctx, job{name, d, run, origin, record})
 		}
 		return nil
 	}
@@ -47,21 +53,55 @@ func checkPeriod(d time.Duration) error {
 	return settings.CheckUnit("the period given to Every", d)
 }
 
-func (s *Supervisor) repeat(ctx context.Context, name string, d time.Duration, run func(context.Context) error) {
-	ticker := time.NewTicker(d)
-	defer ticker.Stop()
-	for failures := 0; !event.Fired(s.seq.Draining()); {
-		if err := run(ctx); err == nil {
-			failures = 0
-		} else {
-			failures++
-			s.logger().Error("a periodic run failed", zap.String("name", name), zap.Int("failuresInARow", failures), zap.Error(redact.Error(err)))
+// job is one call of Every.
+type job struct {
+	name   string
+	period time.Duration
+	run    func(context.Context) error
+	origin []byte // the stack of that call, since a returned error has none
+	record *record
+}
+
+func (s *Supervisor) repeat(ctx context.Context, j job) {
+	log := s.logger().With(zap.String("name", j.name))
+	goroutine, limit := stacks.Current(), max(3*min(j.period, math.MaxInt64/3), time.Second)
+	var dumped time.Time
+	hung := func() {
+		j.record.hung.Store(true)
+		if time.Since(dumped) >= time.Minute { // reading stacks pauses the process
+			dumped = time.Now()
+			log.Error("a periodic run seems to hang", zap.Duration("runningFor", limit), zap.Duration("period", j.period), stacks.Of(goroutine))
 		}
+	}
+
+	ticker := time.NewTicker(j.period)
+	defer ticker.Stop()
+	for !event.Fired(s.seq.Draining()) {
+		err := watch(limit, hung, func() error { return j.run(ctx) })
+		if err == nil {
+			j.record.failedInARow.Store(0)
+		} else {
+			j.record.failed.Add(1)
+			log.Error("a periodic run failed", zap.Int64("failuresInARow", j.record.failedInARow.Add(1)), zap.Error(redact.Error(err)), zap.ByteString("stack", j.origin))
+		}
+		j.record.hung.Store(false)
 		select {
 		case <-ticker.C:
 		case <-s.seq.Draining():
 		}
 	}
+}
+
+// watch calls run, and beside it late if run outlasts limit. It returns when both have.
+func watch(limit time.Duration, late func(), run func() error) error {
+	returned := make(chan struct{})
+	timer := time.AfterFunc(limit, func() { defer close(returned); late() })
+	defer func() {
+		if !timer.Stop() {
+			<-returned
+		}
+	}()
+	return run()
 }
 
 // stopPeriodic is called as the stop begins, with a context that ends at the work deadline.

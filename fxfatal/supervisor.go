@@ -28,6 +28,7 @@ type Supervisor struct {
 	termination *terminationLog
 
 	workers, periodic *group
+	records           records      // of the periodic runs
 	jobs              atomic.Int64 // calls of Once that have not finished
 
 	failing sync.RWMutex // read-held until a failure has been logged
