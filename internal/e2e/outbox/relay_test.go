@@ -175,9 +175,9 @@ func eventsWaitForTheBroker(w *world) {
 		w.Errorf("the report has %+v", tally)
 	}
 
-	w.broker.Restart()
-	a = w.start()
+	a = w.start() // with the broker optional
 	a.commit(event("orders.1", "third"))
+	w.broker.Restart()
 	w.awaitRows("true", 0)
 	w.wantIDs("first", "second", "third")
 	if g := a.gauges(); g["backlog"] != 0 || g["oldest_age"] != 0 {
