@@ -3,20 +3,18 @@ package main
 import (
 	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
+	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
-	"go.uber.org/zap"
 
-	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxqueue"
 )
 
 const (
 	// placedSubject carries orders to the consumer. Other services may publish there too.
 	placedSubject = "orders.placed"
-	// storedSubject is in no stream. It tells every replica's feed of a stored order.
+	// storedSubject carries an event for each stored order, to other services and to every replica's feed.
 	storedSubject = "orders.stored"
 )
 
@@ -25,8 +23,12 @@ func newOrderStream() fxqueue.Stream {
 	return fxqueue.Stream{Config: jetstream.StreamConfig{Name: "ORDERS", Subjects: []string{placedSubject}, Retention: jetstream.WorkQueuePolicy}}
 }
 
-func newOrderConsumer(s *store, queue *fxqueue.Client, logging fxdrain.Logging) fxqueue.Consumer {
-	log := logging.Logger("consumer")
+// newEventStream keeps the events for a week, for any number of consumers.
+func newEventStream() fxqueue.Stream {
+	return fxqueue.Stream{Config: jetstream.StreamConfig{Name: "ORDER_EVENTS", Subjects: []string{storedSubject}, MaxAge: 7 * 24 * time.Hour}}
+}
+
+func newOrderConsumer(s *store) fxqueue.Consumer {
 	handle := func(ctx context.Context, m *fxqueue.Message) error {
 		o, err := readOrder(bytes.NewReader(m.Data))
 		if err == nil && !validID.MatchString(o.ID) {
@@ -35,18 +37,7 @@ func newOrderConsumer(s *store, queue *fxqueue.Client, logging fxdrain.Logging) 
 		if err != nil {
 			return fxqueue.Permanent(err) // no retry can mend it: it becomes a dead letter
 		}
-		if err := s.save(ctx, o); err != nil {
-			return err // retried, with growing delays
-		}
-		// The order is safe, so a failure here must not bring the message back.
-		line, err := json.Marshal(o)
-		if err == nil {
-			err = queue.Conn().Publish(storedSubject, line)
-		}
-		if err != nil {
-			log.Warn("the feed missed an order", zap.String("id", o.ID), zap.Error(err), fxdrain.LogContext(ctx))
-		}
-		return nil
+		return s.save(ctx, o) // an error is retried, with growing delays
 	}
 	// While the database is down, orders wait in the stream and use up no attempts.
 	return fxqueue.Consumer{Stream: "ORDERS", Name: "store", Workers: 8, Needs: []string{databaseCheck}, Handle: handle}

@@ -1,4 +1,4 @@
-// Example is an order service built from five of the fxgrace modules. It needs
+// Example is an order service built from the fxgrace modules. It needs
 // nothing installed:
 //
 //	go run ./example
@@ -20,6 +20,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxhealth"
 	"github.com/fxgrace/fxgrace/fxhttp"
 	"github.com/fxgrace/fxgrace/fxqueue"
+	"github.com/fxgrace/fxgrace/fxqueue/outbox"
 )
 
 func main() {
@@ -42,13 +43,15 @@ func main() {
 // service is the whole app but for its logger, so that tests run what main does.
 func service(cfg config) fx.Option {
 	return fx.Options(
-		fxdrain.Module, fxfatal.Module, fxhealth.Module, fxhttp.Module, fxhttp.Admin, fxqueue.Module,
+		fxdrain.Module, fxfatal.Module, fxhealth.Module, fxhttp.Module, fxhttp.Admin, fxqueue.Module, outbox.Module,
 		metrics, tracing, caching(cfg), embeddedBroker(cfg), operatorRoutes(cfg),
 		fx.Supply(cfg),
 		fx.Provide(
+			openDatabase,
 			newStore,
 			fxhealth.AsCheck(newStoreCheck),
 			fxqueue.AsStream(newOrderStream),
+			fxqueue.AsStream(newEventStream),
 			fxqueue.AsConsumer(newOrderConsumer),
 			fxhttp.AsRoute(newPlaceRoute),
 			fxhttp.AsRoute(newFindRoute),

@@ -13,13 +13,13 @@ const schema2 = `CREATE TABLE orders (id TEXT PRIMARY KEY, item TEXT NOT NULL, q
 // agedOrders makes a data folder with 1,200 orders of 31 days, one of 29 days and one of unknown age.
 func agedOrders(t *testing.T) (dir string) {
 	dir = t.TempDir()
-	s, err := openSQLite(dir)
+	db, err := openSQLite(dir)
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer s.db.Close()
+	defer db.Close()
 	daysAgo := func(n int) int64 { return time.Now().AddDate(0, 0, -n).Unix() }
-	if _, err := s.db.Exec(schema2 + fmt.Sprintf(`
+	if _, err := db.Exec(schema2 + fmt.Sprintf(`
 		WITH RECURSIVE n(i) AS (SELECT 1 UNION SELECT i + 1 FROM n WHERE i < 1200) INSERT INTO orders SELECT 'old' || i, 'tea', 1, 1 FROM n;
 		INSERT INTO order_times SELECT id, %d FROM orders;
 		INSERT INTO orders VALUES ('recent', 'tea', 1, 1), ('undated', 'tea', 1, 1);

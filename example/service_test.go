@@ -258,6 +258,9 @@ func TestSchema1StillOpens(t *testing.T) {
 	a := start(t, config{DataDir: dir})
 	a.await(a.api+"/orders/old", `200 {"id":"old","item":"tea","quantity":2,"deliveries":1}`)
 	a.await(a.api+"/orders/"+a.place(`{"item":"tea","quantity":1}`), "200 ")
+	if events := a.events(); len(events) != 1 {
+		t.Errorf("the events are %v, want the new order's", events)
+	}
 
 	// This is how a replica of schema 1 writes, during a rollout or after a rollback.
 	a.exec(`INSERT INTO orders VALUES ($1, $2, $3, 1) ON CONFLICT (id) DO UPDATE SET deliveries = orders.deliveries + 1`, "beside", "tea", 3)

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"database/sql"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net/url"
@@ -16,11 +17,14 @@ import (
 	_ "modernc.org/sqlite" // the "sqlite" driver
 
 	"github.com/fxgrace/fxgrace/fxhealth"
+	"github.com/fxgrace/fxgrace/fxqueue"
+	"github.com/fxgrace/fxgrace/fxqueue/outbox"
 )
 
-// schema is version 2. Version 1 had only orders, and its replicas insert rows by
-// position. The times have a table of their own, so that those replicas keep
-// working during a rollout and after a rollback.
+// schema is version 3, together with the table that the outbox makes. Version 2 had no
+// outbox. Version 1 had only orders, and its replicas insert rows by position. The times
+// have a table of their own, so that those replicas keep working during a rollout and
+// after a rollback.
 const schema = `CREATE TABLE IF NOT EXISTS orders (
 	id TEXT PRIMARY KEY, item TEXT NOT NULL, quantity INTEGER NOT NULL, deliveries INTEGER NOT NULL
 );
@@ -35,26 +39,37 @@ const databaseCheck = "database"
 // store keeps orders in PostgreSQL or SQLite. Both take the same SQL.
 type store struct {
 	db     *sql.DB
-	schema string
+	events *outbox.Outbox
 }
 
-// newStore's hook names no phase, so it is a resource: it has migrated before the
-// first request or message, and closes after the last.
-func newStore(lc fx.Lifecycle, cfg config) (s *store, err error) {
+// openDatabase's hook names no phase, so it is a resource: the pool closes after the last
+// request and message, and after the outbox, which depends on it, has been flushed.
+func openDatabase(lc fx.Lifecycle, cfg config) (db *sql.DB, err error) {
 	if cfg.DatabaseURL != "" {
-		s, err = openPostgres(cfg.DatabaseURL)
+		db, err = openPostgres(cfg.DatabaseURL)
 	} else {
-		s, err = openSQLite(cfg.DataDir)
+		db, err = openSQLite(cfg.DataDir)
 	}
-	if err != nil {
-		return nil, err
+	if err == nil {
+		lc.Append(fx.StopHook(db.Close))
 	}
-	lc.Append(fx.StopHook(s.db.Close)) // apart, so that it also runs if the migration fails
-	lc.Append(fx.StartHook(s.migrate))
-	return s, nil
+	return db, err
 }
 
-func openPostgres(address string) (*store, error) {
+// newStore migrates before the first request or message.
+func newStore(lc fx.Lifecycle, cfg config, db *sql.DB, events *outbox.Outbox) *store {
+	migration := schema
+	if cfg.DatabaseURL != "" { // the lock keeps two replicas from making the tables at the same time
+		migration = "SELECT pg_advisory_xact_lock(1);" + schema
+	}
+	lc.Append(fx.StartHook(func(ctx context.Context) error {
+		_, err := db.ExecContext(ctx, migration)
+		return err
+	}))
+	return &store{db: db, events: events}
+}
+
+func openPostgres(address string) (*sql.DB, error) {
 	cfg, err := pgx.ParseConfig(address)
 	if err != nil { // it may quote the password
 		return nil, errors.New("DATABASE_URL is not valid: use postgres://user:password@host:5432/database")
@@ -62,11 +77,10 @@ func openPostgres(address string) (*store, error) {
 	db := stdlib.OpenDB(*cfg)
 	db.SetMaxOpenConns(32)
 	db.SetMaxIdleConns(32)
-	// The lock keeps two replicas from making the tables at the same time.
-	return &store{db: db, schema: "SELECT pg_advisory_xact_lock(1);" + schema}, nil
+	return db, nil
 }
 
-func openSQLite(dir string) (*store, error) {
+func openSQLite(dir string) (*sql.DB, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, fmt.Errorf("DATA_DIR: %w", err)
 	}
@@ -75,30 +89,37 @@ func openSQLite(dir string) (*store, error) {
 		return nil, err
 	}
 	db.SetMaxOpenConns(1) // SQLite has one writer
-	return &store{db: db, schema: schema}, nil
+	return db, nil
 }
 
 func newStoreCheck(s *store) fxhealth.Check {
 	return fxhealth.Check{Name: databaseCheck, Run: s.db.PingContext}
 }
 
-func (s *store) migrate(ctx context.Context) error {
-	_, err := s.db.ExecContext(ctx, s.schema)
-	return err
-}
-
-// save is idempotent, as a consumer must be: under faults a message can come twice.
+// save stores an order and its event in one transaction, so that a crash leaves both or neither.
+// It is idempotent, as a consumer must be: under faults a message can come twice.
 func (s *store) save(ctx context.Context, o order) error {
+	event, err := json.Marshal(o)
+	if err != nil {
+		return err
+	}
 	tx, err := s.db.BeginTx(ctx, nil)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = tx.Rollback() }() // after Commit it does nothing
-	if _, err := tx.ExecContext(ctx, `INSERT INTO orders VALUES ($1, $2, $3, 1)
-		ON CONFLICT (id) DO UPDATE SET deliveries = orders.deliveries + 1`, o.ID, o.Item, o.Quantity); err != nil {
+	var deliveries int
+	if err := tx.QueryRowContext(ctx, `INSERT INTO orders VALUES ($1, $2, $3, 1)
+		ON CONFLICT (id) DO UPDATE SET deliveries = orders.deliveries + 1 RETURNING deliveries`, o.ID, o.Item, o.Quantity).Scan(&deliveries); err != nil {
 		return err
 	}
+	if deliveries > 1 {
+		return tx.Commit()
+	}
 	if _, err := tx.ExecContext(ctx, `INSERT INTO order_times VALUES ($1, $2) ON CONFLICT DO NOTHING`, o.ID, time.Now().Unix()); err != nil {
+		return err
+	}
+	if err := s.events.Add(ctx, tx, fxqueue.Outgoing{Subject: storedSubject, ID: o.ID, Data: event}); err != nil {
 		return err
 	}
 	return tx.Commit()

@@ -50,6 +50,9 @@ var sqlite = &dialect{
 
 // dialectOf asks the database, since a driver may be wrapped, as for tracing.
 func dialectOf(ctx context.Context, db *sql.DB) (*dialect, error) {
+	if err := db.PingContext(ctx); err != nil {
+		return nil, fmt.Errorf("the database cannot be reached: %w", err)
+	}
 	var version string
 	err := db.QueryRowContext(ctx, "SELECT version()").Scan(&version)
 	switch {
