@@ -66,7 +66,7 @@ func (g *gate) admit() exchange.Admission {
 	if !e.Take() {
 		e.Shed.Add(1)
 		if total := a.refused.Add(1); a.warnings.Allow(serve.WarnInterval) {
-			a.log.Warn("refusing requests over the concurrency limit", zap.String("route", e.Name), zap.Int64("refusedSinceStart", total))
+			a.log.Warn("refusing requests over the concurrency limit", zap.String("setting", g.limitReached()), zap.String("route", e.Name), zap.Int64("refusedSinceStart", total))
 		}
 		return nil
 	}
@@ -82,22 +82,48 @@ func (g *gate) admit() exchange.Admission {
 	return &adaptiveSlot{gate: g, ticket: ticket}
 }
 
+// limitReached names the fixed limit that has just refused a request.
+func (g *gate) limitReached() string {
+	switch e := g.slot.endpoint; {
+	case e.Own.Limit > 0 && e.Own.Used() >= int64(e.Own.Limit):
+		return "Route.MaxInFlight"
+	case e.Shared == &g.slot.admission.streams:
+		return "HTTP_MAX_STREAMS"
+	default:
+		return "HTTP_MAX_IN_FLIGHT"
+	}
+}
+
 // slot is a request's place in the fixed limits. It has no state of its own,
 // so all the requests of an endpoint can be given the same one.
 type slot struct {
 	admission *admission
 	endpoint  *serve.Endpoint
 	counted   bool // in the stop's report; the front's is not, or a request would count twice
+	moved     bool // to the streams' slots
 }
 
 func (*slot) Report(exchange.Outcome) {}
+
+func (s *slot) BecomeStream() exchange.Admission {
+	if !s.endpoint.Move(&s.admission.streams) {
+		s.endpoint.Shed.Add(1)
+		return nil
+	}
+	return &slot{admission: s.admission, endpoint: s.endpoint, counted: s.counted, moved: true}
+}
 
 func (s *slot) Release() {
 	a := s.admission
 	if s.counted && event.Fired(a.draining) && !a.abandoned.Load() {
 		a.counter.AddFinished(1) // first, since the stop may report once the slots are free
 	}
-	if s.endpoint.Free(); event.Fired(a.draining) {
+	if s.moved {
+		s.endpoint.FreeMoved(&a.streams)
+	} else {
+		s.endpoint.Free()
+	}
+	if event.Fired(a.draining) {
 		a.wake()
 	}
 }
@@ -110,8 +136,9 @@ type adaptiveSlot struct {
 
 var outcomes = [...]limiter.Outcome{exchange.Answered: limiter.Answered, exchange.ClientLeft: limiter.ClientLeft, exchange.TimedOut: limiter.TimedOut}
 
-func (s *adaptiveSlot) Report(o exchange.Outcome) { s.gate.adaptive.Done(s.ticket, outcomes[o]) }
-func (s *adaptiveSlot) Release()                  { s.gate.slot.Release() }
+func (s *adaptiveSlot) Report(o exchange.Outcome)        { s.gate.adaptive.Done(s.ticket, outcomes[o]) }
+func (s *adaptiveSlot) BecomeStream() exchange.Admission { return s.gate.slot.BecomeStream() }
+func (s *adaptiveSlot) Release()                         { s.gate.slot.Release() }
 
 // yield lets the goroutine that reads an HTTP/2 connection run before its handlers. Otherwise
 // a backlog would stay in the socket, where the limiter, which watches the run queue, sees none.

@@ -73,6 +73,22 @@ func (e *Endpoint) Free() {
 	e.Shared.used.Add(-1)
 }
 
+// Move trades a request's shared slot for one of to, and says whether that had one free.
+// The request must then end with FreeMoved, and not with Free.
+func (e *Endpoint) Move(to *Slots) bool {
+	if !to.take(e.Critical) {
+		return false
+	}
+	e.Shared.used.Add(-1)
+	return true
+}
+
+// FreeMoved gives back what a request holds after a Move to these slots.
+func (e *Endpoint) FreeMoved(to *Slots) {
+	e.Own.used.Add(-1)
+	to.used.Add(-1)
+}
+
 // Running is a count of the requests that are running, by the name of their endpoint.
 type Running map[string]int
 

@@ -74,6 +74,9 @@ type Admission interface {
 	// Report is called when the handler returns. If it hijacks its connection or begins an
 	// event stream, Report is called then, since how long a stream lasts is no latency.
 	Report(Outcome)
+	// BecomeStream trades the request's slot for a stream's, or returns nil if none is free.
+	// Release is then called on the result instead, and Report still on this one.
+	BecomeStream() Admission
 	// Release is called when the handler has returned, however long after its client was
 	// answered, and a connection that it hijacked has ended.
 	Release()
