@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"fmt"
 	"maps"
 	"os/exec"
 	"regexp"
@@ -61,9 +62,7 @@ func (o *onCall) sees(command, pattern string) []string {
 
 func testRunbook(t *testing.T, bin string) {
 	testkit.Program(t, "curl", "")
-	// No handler can meet this timeout, so every order becomes a dead letter until it is mended.
-	r := startReplica(t, bin, "DATA_DIR="+t.TempDir(), "NATS_URL="+natstest.Start(t).URL(),
-		"QUEUE_HANDLER_TIMEOUT=1ns", "QUEUE_MAX_ATTEMPTS=1", "REPORT_TIME=1h")
+	r := startReplica(t, bin, "DATA_DIR="+t.TempDir(), "NATS_URL="+natstest.Start(t).URL(), "QUEUE_MAX_ATTEMPTS=1", "REPORT_TIME=1h")
 	o := newOnCall(t, r)
 	o.deadLetters()
 	o.notReady()
@@ -103,20 +102,22 @@ func (o *onCall) lagIsGrowing() {
 func (o *onCall) deadLetters() {
 	const list, replay = `op "$ADMIN/queue/dead-letters?limit=20"`, `op -X POST "$ADMIN/queue/dead-letters/$ID/replay"`
 	r := o.replica
-	for range 3 {
+	for i := range 3 {
+		r.alter(`CREATE TRIGGER broken BEFORE INSERT ON orders BEGIN SELECT RAISE(ABORT, 'no such tea'); END`)
 		place(o.t, r)
+		r.awaitAdmin("/metrics", fmt.Sprint(`fxgrace_queue_dead_letters_stored{consumer="store",stream="ORDERS"} `, i+1))
+		if i < 2 { // a success between the failures shows that they are no outage
+			r.alter(`DROP TRIGGER broken`)
+			placeAndFind(o.t, r)
+		}
 	}
-	r.awaitAdmin("/metrics", `fxgrace_queue_dead_letters_stored{consumer="store",stream="ORDERS"} 3`)
-	ids := o.sees(list, `deadline exceeded","id":"(.+?)".*?"id":"(.+?)".*?"id":"(.+?)".*200`)[1:]
+	ids := o.sees(list, `no such tea.*?"id":"(.+?)".*?"id":"(.+?)".*?"id":"(.+?)".*200`)[1:]
 	o.set("ID=" + ids[0])
 	o.sees(`op "$ADMIN/queue/dead-letters/$ID"`, `"data":".*tea.*200`)
-	o.sees(replay, `deadline exceeded.*422`)
+	o.sees(replay, `no such tea.*422`)
 	o.mistakesChangeNothing(list)
 
-	r.Signal(syscall.SIGINT)
-	r.exitsCleanly()
-	r.env = append(r.env, "QUEUE_HANDLER_TIMEOUT=")
-	r.start()
+	r.alter(`DROP TRIGGER broken`)
 	o.sees(replay, `"replayed":1.*200`)
 	o.sees(replay, `404`)
 	o.set("ID=" + ids[1])

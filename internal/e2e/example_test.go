@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"database/sql"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -11,11 +12,14 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
 	"testing"
 	"time"
+
+	_ "modernc.org/sqlite"
 
 	"github.com/fxgrace/fxgrace/internal/load"
 	"github.com/fxgrace/fxgrace/internal/testkit"
@@ -102,6 +106,20 @@ func (r *replica) awaitReadiness(want string) {
 func (r *replica) awaitAdmin(path, want string) {
 	r.t.Helper()
 	testkit.Until(r.t, path+" has "+want, func() bool { return strings.Contains(get(r.admin+path), want) })
+}
+
+// alter runs SQL on the replica's SQLite database, to cause a fault or to mend it.
+func (r *replica) alter(statement string) {
+	r.t.Helper()
+	dir := r.env[slices.IndexFunc(r.env, func(v string) bool { return strings.HasPrefix(v, "DATA_DIR=") })]
+	db, err := sql.Open("sqlite", filepath.Join(strings.TrimPrefix(dir, "DATA_DIR="), "orders.db")+"?_pragma=busy_timeout(60000)")
+	if err == nil {
+		defer db.Close()
+		_, err = db.Exec(statement)
+	}
+	if err != nil {
+		r.t.Fatal(err)
+	}
 }
 
 func (r *replica) exitsCleanly() {
