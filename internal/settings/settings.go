@@ -17,12 +17,20 @@ import (
 )
 
 // FromEnv returns defaults with the variables named by its env tags applied.
-// Space around a value is dropped and an empty value counts as unset.
+// Space around a value is dropped and an empty value counts as unset. A value with
+// a comment after it is refused, since env files pass that on as part of the value.
 //
 // A zero field takes its default, but people who type 0 often mean "no limit",
 // so a 0 is refused unless the default is zero or the field is tagged zero:"ok".
 func FromEnv[T any](defaults T) (T, error) {
 	vars := env.ToMap(os.Environ())
+	var errs []error
+	for field := range reflect.TypeFor[T]().Fields() {
+		if name := field.Tag.Get("env"); comment.MatchString(vars[name]) {
+			errs = append(errs, fmt.Errorf(`%s seems to end in a comment, which would be taken as part of its value: move the "#" and what follows to a line of its own`, name))
+			delete(vars, name)
+		}
+	}
 	for name, value := range vars {
 		vars[name] = strings.TrimSpace(value)
 	}
@@ -34,7 +42,6 @@ func FromEnv[T any](defaults T) (T, error) {
 	if err != nil && !errors.As(err, &all) {
 		return parsed, err
 	}
-	var errs []error
 	for _, err := range all.Errors {
 		if bad := (env.ParseError{}); errors.As(err, &bad) {
 			field, _ := reflect.TypeFor[T]().FieldByName(bad.Name)
@@ -53,6 +60,8 @@ func FromEnv[T any](defaults T) (T, error) {
 	}
 	return parsed, errors.Join(errs...)
 }
+
+var comment = regexp.MustCompile(`\s#|^#\s`)
 
 // sample describes a valid value for a variable whose default is given.
 func sample(name string, def reflect.Value) string {
