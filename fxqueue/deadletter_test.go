@@ -227,7 +227,7 @@ func TestPurgingAFullDeadLetterStreamLosesNoWaitingMessage(t *testing.T) {
 // Failures are logged by tasks, where no handler's guard catches a panic.
 func TestALoggerThatPanicsCostsNoMessage(t *testing.T) {
 	s, b := setup(t)
-	b.send(3)
+	b.send(2)
 	var runs, panics atomic.Int64
 	broken := fx.Decorate(func(log *zap.Logger) *zap.Logger {
 		return log.WithOptions(zap.Hooks(func(e zapcore.Entry) error {
@@ -241,7 +241,7 @@ func TestALoggerThatPanicsCostsNoMessage(t *testing.T) {
 	a := start(t, s.URL(), consume(failing(&runs)), broken)
 	b.awaitSettled()
 	a.stop()
-	if got := fmt.Sprint(runs.Load(), panics.Load(), b.stream("DEAD_LETTERS").State.Msgs, b.stream(historyStream).State.Msgs); got != "9 9 3 0" {
+	if got := fmt.Sprint(runs.Load(), panics.Load(), b.stream("DEAD_LETTERS").State.Msgs, b.stream(historyStream).State.Msgs); got != "6 6 2 0" {
 		t.Errorf("runs, panics, letters, records left: %s", got)
 	}
 }

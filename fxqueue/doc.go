@@ -5,8 +5,8 @@
 //
 // List [Module] beside fxdrain.Module and set NATS_URL, or decorate [Options].
 // The start waits for the broker; after that the connection reconnects for ever.
-// With fxhealth.Module, an outage, a missing consumer or right, or workers that
-// all hang fail the readiness check "nats".
+// With fxhealth.Module, an outage or a missing consumer or right fails the
+// readiness check "nats". Workers that all hang stop the app.
 //
 // # Streams
 //
@@ -33,6 +33,8 @@
 // # Failing
 //
 // After an error or a panic the message is retried with growing delays.
+// Failures count towards MaxAttempts only if other messages succeed meanwhile, or
+// fewer than three are failing, so an outage makes no dead letter.
 // [RetryAfter] chooses the delay and [Permanent] gives up at once. A message
 // that is given up on is copied to a dead-letter stream, where
 // [Client.DeadLetters] lists it, and replays it once the bug is fixed.

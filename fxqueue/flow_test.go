@@ -186,7 +186,7 @@ func TestWhatCannotStartSoonGoesToAnotherReplica(t *testing.T) {
 	a, step := hoarder(t, s.URL(), b, &l)
 	var failures atomic.Int64
 	c := billing(func(ctx context.Context, m *fxqueue.Message) error {
-		if m.Attempt == 2 && failures.Add(1) == 1 {
+		if m.Deliveries == 2 && failures.Add(1) == 1 {
 			return errDeclined // the hand-back must have left it both attempts
 		}
 		return l.handle(ctx, m)

@@ -107,7 +107,7 @@ func TestEveryWorkerHung(t *testing.T) {
 		t.Run(name+" fails readiness", func(t *testing.T) {
 			s, b := setup(t)
 			g := newGate(t)
-			a := start(t, s.URL(), kind.option(hangInATest(g), time.Millisecond))
+			a := start(t, s.URL(), kind.option(hangInATest(g), time.Millisecond), options(func(o *fxqueue.Options) { o.ExitWhenHung = false }))
 			kind.send(b, a, 1)
 			wantStack(t, a.awaitLog("ignoring their timeout"))
 			if !a.probes.Recheck(t.Context(), "nats") {
@@ -122,10 +122,10 @@ func TestEveryWorkerHung(t *testing.T) {
 			a.awaitReady(true)
 			a.stop()
 		})
-		t.Run(name+" stops an app that asks for it", func(t *testing.T) {
+		t.Run(name+" stops the app by default", func(t *testing.T) {
 			s, b := setup(t)
 			g := newGate(t)
-			a := start(t, s.URL(), kind.option(hangInATest(g), time.Millisecond), options(func(o *fxqueue.Options) { o.ExitWhenHung = true }))
+			a := start(t, s.URL(), kind.option(hangInATest(g), time.Millisecond))
 			kind.send(b, a, 2)
 			testkit.Receive(t, a.seq.Draining())
 			g.open()

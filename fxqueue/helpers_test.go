@@ -69,6 +69,7 @@ func quickTimers() *fxqueue.Timers {
 	t := fxqueue.DefaultTimers()
 	t.Broker.WatchStreams = 200 * time.Millisecond
 	t.Consume.Grace, t.Consume.Recheck, t.Consume.ReportDrops = 200*time.Millisecond, 50*time.Millisecond, 50*time.Millisecond
+	t.Consume.Blame.Turn, t.Consume.Blame.Probation = 100*time.Millisecond, 100*time.Millisecond
 	feed := &t.Consume.Feed
 	feed.Watch, feed.Expiry, feed.Stalled = 200*time.Millisecond, 100*time.Millisecond, 500*time.Millisecond
 	return &t
@@ -308,7 +309,7 @@ func (l *ledger) handle(_ context.Context, m *fxqueue.Message) error {
 	}
 	l.times[string(m.Data)]++
 	l.order = append(l.order, string(m.Data))
-	if m.Attempt > 1 {
+	if m.Deliveries > 1 {
 		l.redelivered++
 	}
 	return nil

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/fx"
 
@@ -30,6 +31,13 @@ func failing(runs *atomic.Int64) fxqueue.Consumer {
 	})
 	c.MaxAttempts, c.RetryDelay = 3, time.Millisecond
 	return c
+}
+
+// inPairs lets only two messages out at a time, which is too few to be taken for an
+// outage. Each failure then takes a look at the durable, and the option makes those quick.
+func (b *broker) inPairs() fx.Option {
+	must(b.CreateOrUpdateConsumer(b.t.Context(), "ORDERS", jetstream.ConsumerConfig{Durable: "billing", MaxAckPending: 2}))
+	return timers(func(t *fxqueue.Timers) { t.Consume.Feed.Tick = 5 * time.Millisecond })
 }
 
 // wantFailures fails the messages that are left until they are dead letters, and counts the runs.
@@ -111,6 +119,40 @@ func TestHistoryFormat1(t *testing.T) {
 			wantFailures(t, s.URL(), b, failures)
 		})
 	}
+}
+
+// Replicas of different versions share this header too: the test must never change.
+func TestHistoryFormat1Since(t *testing.T) {
+	t.Parallel()
+	t.Run("is written", func(t *testing.T) {
+		s, b := setup(t)
+		records := must(b.Conn().SubscribeSync(historyStream + ".>"))
+		b.send(1)
+		began := time.Now()
+		wantFailures(t, s.URL(), b, 3)
+		first, second := must(records.NextMsg(testkit.Patience)).Header, must(records.NextMsg(testkit.Patience)).Header
+		since, err := time.Parse("2006-01-02T15:04:05.999999999Z", first.Get("Fxgrace-Since"))
+		if err != nil || since.Before(began) || since.After(time.Now()) || fmt.Sprint(first) != fmt.Sprint(second) {
+			t.Errorf("the headers are %v and %v", first, second)
+		}
+	})
+	t.Run("is read", func(t *testing.T) {
+		s, b := setup(t)
+		const since = "2026-12-31T05:06:07.000000008Z"
+		b.send(1)
+		b.bounce(1)
+		b.makeHistory(func(*jetstream.StreamConfig) {})
+		must(b.PublishMsg(t.Context(), &nats.Msg{
+			Subject: b.recordSubject(1), Header: nats.Header{"Fxgrace-Since": {since}},
+			Data: []byte(`{"format":1,"delivery":1,"state":"ended","failures":1,"crashes":0}`),
+		}))
+		records := must(b.Conn().SubscribeSync(historyStream + ".>"))
+		ok(b.Conn().FlushTimeout(testkit.Patience))
+		wantFailures(t, s.URL(), b, 2)
+		if got := must(records.NextMsg(testkit.Patience)).Header.Get("Fxgrace-Since"); got != since {
+			t.Errorf("the next record says %q", got)
+		}
+	})
 }
 
 func TestOnlyTroubledMessagesTouchTheHistory(t *testing.T) {
@@ -214,7 +256,7 @@ func TestWithoutAHistoryDeliveriesCount(t *testing.T) {
 			b.send(20)
 			b.bounce(1)
 			// A call that waited for its timeout would outlast the test's patience.
-			a := wantFailures(t, "nats://app:app@"+s.Addr(), b, 20*3-1, options(func(o *fxqueue.Options) { o.PublishTimeout = time.Hour }))
+			a := wantFailures(t, "nats://app:app@"+s.Addr(), b, 20*3-1, b.inPairs(), options(func(o *fxqueue.Options) { o.PublishTimeout = time.Hour }))
 			said := a.logs.FilterMessageSnippet(noHistory).All()
 			if len(said) != 1 || !strings.Contains(fmt.Sprint(said[0].ContextMap()), c.want) {
 				t.Errorf("want one warning with %q, got %v", c.want, said)
@@ -265,7 +307,7 @@ func TestASilentHistoryIsLeftAloneAndThenUsedAgain(t *testing.T) {
 	b := newBroker(t, s.URL(), orders)
 	unanswered := must(b.Conn().SubscribeSync("void.>"))
 	var runs atomic.Int64
-	a := start(t, s.URL(), consume(failing(&runs)), options(func(o *fxqueue.Options) { o.PublishTimeout = 3 * time.Second }))
+	a := start(t, s.URL(), consume(failing(&runs)), b.inPairs(), options(func(o *fxqueue.Options) { o.PublishTimeout = 3 * time.Second }))
 	b.send(1)
 	a.awaitLog(noHistory)
 	b.send(19)
@@ -300,11 +342,11 @@ func TestFailuresAddUpAcrossReplicas(t *testing.T) {
 	for i := range runs {
 		c := failing(&runs[i])
 		c.MaxAttempts, c.MaxRetryDelay = 8, time.Millisecond
-		start(t, s.URL(), consume(c))
+		start(t, s.URL(), consume(c), b.inPairs())
 	}
-	b.send(50)
+	b.send(20)
 	b.awaitSettled()
-	if first, second := runs[0].Load(), runs[1].Load(); first+second != 50*8 || first == 0 || second == 0 {
-		t.Errorf("the replicas ran 50 messages %d and %d times, want 400 in all", first, second)
+	if first, second := runs[0].Load(), runs[1].Load(); first+second != 20*8 || first == 0 || second == 0 {
+		t.Errorf("the replicas ran 20 messages %d and %d times, want 160 in all", first, second)
 	}
 }

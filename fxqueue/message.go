@@ -15,9 +15,12 @@ type Message struct {
 	Subject string
 	Data    []byte
 	Header  nats.Header
-	// Attempt counts deliveries from 1, also those that a crash or a stop cut
-	// short. Only the handler's failures count towards MaxAttempts.
+	// Attempt is 1, plus the message's failures that count towards MaxAttempts.
+	// It stays the same through an outage, a deploy or a crash.
 	Attempt int
+	// Deliveries is the server's count, this one included. Above 1, the handler
+	// may have run before, whatever Attempt says. It is zero in a replay.
+	Deliveries int
 	// Sequence is the message's place in its stream, the same on every attempt.
 	// It is zero in a [Subscription].
 	Sequence uint64

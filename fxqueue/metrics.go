@@ -11,7 +11,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxqueue/internal/handle"
 )
 
-var consumerStates = [...]ConsumerState{StateStarting, StateConsuming, StatePaused, StateStalled, StateFailing, StateStopping, StateDisabled}
+var consumerStates = [...]ConsumerState{StateStarting, StateConsuming, StatePaused, StateStalled, StateOutage, StateDegraded, StateFailing, StateStopping, StateDisabled}
 
 // observe reports snapshots of counts that are kept anyway, so a message pays nothing for it.
 func observe(meter metric.Meter, c *Client) error {

@@ -112,7 +112,7 @@ func TestAFailureIsExcusedByAnOutageThatIsOverOrAStop(t *testing.T) {
 			var l ledger
 			g := newGate(t)
 			c := db.consumer(func(ctx context.Context, m *fxqueue.Message) error {
-				if m.Attempt == 1 {
+				if m.Deliveries == 1 {
 					return errors.Join(g.then(succeed)(ctx, m), errDeclined)
 				}
 				return l.handle(ctx, m)

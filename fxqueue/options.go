@@ -56,19 +56,20 @@ type Options struct {
 	// Default false; QUEUE_DISABLE_CONSUMERS.
 	DisableConsumers bool `env:"QUEUE_DISABLE_CONSUMERS"`
 	// DisableHistory keeps no history of failed and redelivered messages. Every
-	// delivery then counts towards MaxAttempts, and a message that kills the
+	// earlier delivery is then taken for a failure, and a message that kills the
 	// process is never set aside. Default false; QUEUE_DISABLE_HISTORY.
 	DisableHistory bool `env:"QUEUE_DISABLE_HISTORY"`
 	// ExitWhenHung stops the app, with a non-zero exit, when every worker of a
 	// consumer or subscription ignores its timeout. Without it, only readiness
-	// fails. Default false; QUEUE_EXIT_WHEN_HUNG.
+	// fails. Turn it off in the Options that a decorator is given: in a new
+	// Options, false is unset. Default true; QUEUE_EXIT_WHEN_HUNG.
 	ExitWhenHung bool `env:"QUEUE_EXIT_WHEN_HUNG"`
 
 	// HandlerTimeout ends a handler's context. Negative lifts the limit.
 	// Default 30s; QUEUE_HANDLER_TIMEOUT.
 	HandlerTimeout time.Duration `env:"QUEUE_HANDLER_TIMEOUT"`
-	// MaxAttempts is how many failures of the handler make a dead letter.
-	// Negative retries for ever. Default 10; QUEUE_MAX_ATTEMPTS.
+	// MaxAttempts is how many failures of the handler make a dead letter. Those
+	// in an outage do not count. Negative retries for ever. Default 10; QUEUE_MAX_ATTEMPTS.
 	MaxAttempts int `env:"QUEUE_MAX_ATTEMPTS"`
 	// RetryDelay is the wait after the first failure. It doubles with each
 	// one, less up to a quarter at random. Default 1s; QUEUE_RETRY_DELAY.
@@ -78,6 +79,8 @@ type Options struct {
 	// DeadLetterStream names the stream for dead letters, and is the first token
 	// of their subjects. Default DEAD_LETTERS; QUEUE_DEAD_LETTER_STREAM.
 	DeadLetterStream string `env:"QUEUE_DEAD_LETTER_STREAM"`
+
+	defaulted bool // tells an ExitWhenHung that was turned off from one that was never set
 }
 
 func newOptions(testBroker testbroker.URL) (Options, error) {
@@ -95,6 +98,7 @@ func (o Options) withDefaults() Options {
 	o.ConnectTimeout = cmp.Or(o.ConnectTimeout, 10*time.Second)
 	o.PublishTimeout = cmp.Or(o.PublishTimeout, 10*time.Second)
 	o.MaxPendingPublishes = cmp.Or(o.MaxPendingPublishes, 1024)
+	o.ExitWhenHung, o.defaulted = o.ExitWhenHung || !o.defaulted, true
 	o.HandlerTimeout = cmp.Or(o.HandlerTimeout, 30*time.Second)
 	o.MaxAttempts = cmp.Or(o.MaxAttempts, 10)
 	o.RetryDelay = cmp.Or(o.RetryDelay, time.Second)

@@ -91,7 +91,7 @@ func TestTheFirstGroupOfDocumentedRightsIsEnoughToConsume(t *testing.T) {
 	b := newBroker(t, "nats://admin:admin@"+s.Addr(), orders)
 	must(b.CreateStream(t.Context(), deadLetters))
 	must(b.CreateConsumer(t.Context(), "ORDERS", jetstream.ConsumerConfig{Durable: "billing"}))
-	b.send(3)
+	b.send(2)
 	c := billing(func(context.Context, *fxqueue.Message) error { return errDeclined })
 	c.MaxAttempts, c.RetryDelay = 2, time.Millisecond
 	a := start(t, "nats://billing:change-me@"+s.Addr(), consume(c))
@@ -99,7 +99,7 @@ func TestTheFirstGroupOfDocumentedRightsIsEnoughToConsume(t *testing.T) {
 	a.awaitReady(true)
 	_, err := a.client.Publish(t.Context(), order)
 	wantError(t, err, "lacks the right")
-	if a.stop(); b.stream("DEAD_LETTERS").State.Msgs != 3 {
+	if a.stop(); b.stream("DEAD_LETTERS").State.Msgs != 2 {
 		t.Errorf("%d letters", b.stream("DEAD_LETTERS").State.Msgs)
 	}
 }

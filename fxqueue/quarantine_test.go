@@ -70,10 +70,19 @@ func TestCrashes(t *testing.T) {
 				d.command = []string{"sh", "-c", `ulimit -v 4000000 && exec "$0"`, testkit.BuildWithoutRace(t, "./testdata/replica")}
 			}
 			b.instruct("orders.billing.new", "poison", action, 10)
-			for i := range 50 {
-				b.instruct("orders."+[]string{"billing", "mail"}[i%2]+".new", fmt.Sprint("bystander", i), []string{"ok", "ok", "fail"}[i%3], 20)
+			b.instruct("orders.billing.new", "bystander0", "ok", 20)
+			for i := 1; i < 50; i++ {
+				b.instruct("orders.mail.new", fmt.Sprint("bystander", i), []string{"ok", "ok", "fail"}[i%3], 20)
 			}
-			crashes, output := d.restartUntil(replicas, 4, func() bool { return b.finished("billing", "mail") })
+			// Those that fail become letters only in a process where others succeed.
+			witnesses, pace := 0, time.Tick(50*time.Millisecond)
+			crashes, output := d.restartUntil(replicas, 4, func() bool {
+				if <-pace; b.ackFloor("mail") < 51 {
+					witnesses++
+					b.instruct("orders.mail.new", fmt.Sprint("witness", witnesses), "ok", 0)
+				}
+				return b.finished("billing", "mail")
+			})
 
 			letters, handled, failed := b.deadLetterErrors(), d.tally("handled"), d.tally("failed")
 			if began := d.tally("began")["poison"]; began != crashes || !strings.Contains(letters["poison"], "the process crashed") {
@@ -94,7 +103,7 @@ func TestCrashes(t *testing.T) {
 					t.Errorf("%s was handled %d times and failed %d times, and its letter says %q", id, handled[id], failed[id], letters[id])
 				}
 			}
-			d.wantAlone("poison", 2)
+			d.wantAlone("poison", 1)
 		})
 	}
 
@@ -170,30 +179,33 @@ func (b *broker) suspects(n int) {
 	ok(b.Conn().FlushTimeout(testkit.Patience))
 }
 
-func TestAStopHandsBackASuspectThatIsWaiting(t *testing.T) {
+func TestAStopHandsBackASuspectThatWaitsToRunAlone(t *testing.T) {
 	s, b := setup(t)
-	b.suspects(2)
+	b.suspects(1)
+	b.leaveRecord(1, `{"format":1,"delivery":2,"state":"alone","failures":0,"crashes":0}`)
 	g := newGate(t)
-	c := billing(g.then(succeed))
-	c.Workers = 2
-	a := start(t, s.URL(), consume(c))
+	other := billing(g.then(succeed))
+	other.Name = "mail"
+	a := newApp(t, s.URL(), consume(billing(g.then(succeed))), consume(other), timers(func(t *fxqueue.Timers) { t.Consume.IsolationWait = time.Hour }))
+	ok(a.client.Pause("ORDERS", "billing"))
+	ok(a.Start(t.Context()))
 	testkit.Receive(t, g.entered)
-	testkit.Until(t, "both are suspected", func() bool { return a.logs.FilterMessageSnippet("will run alone").Len() >= 2 })
+	ok(a.client.Resume("ORDERS", "billing"))
+	a.awaitLog("runs as a suspect")
 	stopped := a.stopping()
 	g.open()
 	if err := testkit.Receive(t, stopped); err != nil || len(g.entered) > 0 {
-		t.Fatalf("%d more suspects ran, and the stop says %v", len(g.entered), err)
+		t.Fatalf("%d suspects ran, and the stop says %v", len(g.entered), err)
 	}
 	wantFailures(t, s.URL(), b, 3)
 }
 
-func TestASuspectThatHangsDoesNotTakeTheOtherWorkers(t *testing.T) {
-	if !testkit.Soak() {
-		t.Skip("takes 30 s; set SOAK=1")
-	}
+func TestASuspectThatHangsAloneDoesNotTakeTheOtherWorkers(t *testing.T) {
 	s, b := setup(t)
 	b.suspects(2)
-	b.send(10)
+	for sequence := range uint64(2) {
+		b.leaveRecord(sequence+1, `{"format":1,"delivery":2,"state":"alone","failures":0,"crashes":0}`)
+	}
 	var l ledger
 	g := newGate(t)
 	c := billing(func(ctx context.Context, m *fxqueue.Message) error {
@@ -203,20 +215,21 @@ func TestASuspectThatHangsDoesNotTakeTheOtherWorkers(t *testing.T) {
 		return l.handle(ctx, m)
 	})
 	c.Workers = 2
-	start(t, s.URL(), consume(c))
-	l.await(t, 10)
-	if len(g.entered) != 1 {
-		t.Errorf("%d suspects are running", len(g.entered))
+	start(t, s.URL(), consume(c), timers(func(t *fxqueue.Timers) { t.Consume.IsolationLimit = 300 * time.Millisecond }))
+	testkit.Receive(t, g.entered)
+	b.send(10)
+	if l.await(t, 10); len(g.entered) > 0 {
+		t.Error("two suspects run alone at once")
 	}
 }
 
-func TestAMessageThatKeepsHangingAnAppThatExitsOnThatIsSetAside(t *testing.T) {
+func TestAMessageThatKeepsHangingTheAppIsSetAside(t *testing.T) {
 	s, b := setup(t)
 	b.suspects(1)
 	for range 2 {
 		c := billing(newGate(t).then(succeed))
 		c.Timeout = time.Millisecond
-		a := start(t, s.URL(), consume(c), deadline(time.Millisecond), options(func(o *fxqueue.Options) { o.ExitWhenHung = true }))
+		a := start(t, s.URL(), consume(c), deadline(time.Millisecond))
 		testkit.Receive(t, a.seq.Draining())
 		wantError(t, a.Stop(context.Background()), "still running")
 	}

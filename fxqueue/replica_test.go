@@ -8,9 +8,11 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -53,7 +55,10 @@ func (d *deployment) stop(replica *testkit.Process) {
 }
 
 // note is one line of the journal.
-type note struct{ event, id, pid string }
+type note struct {
+	event, id, pid string
+	at             time.Time
+}
 
 func (d *deployment) notes() (notes []note) {
 	text, err := os.ReadFile(d.journal)
@@ -62,7 +67,11 @@ func (d *deployment) notes() (notes []note) {
 	}
 	for line := range strings.Lines(string(must(text, err))) {
 		if fields := strings.Fields(line); strings.HasSuffix(line, "\n") {
-			notes = append(notes, note{fields[0], fields[1], fields[2]})
+			n := note{event: fields[0], id: fields[1], pid: fields[2]}
+			if len(fields) > 3 { // which the previous release's replica leaves out
+				n.at = time.UnixMilli(must(strconv.ParseInt(fields[3], 10, 64)))
+			}
+			notes = append(notes, n)
 		}
 	}
 	return notes
@@ -103,6 +112,15 @@ func (b *broker) finished(names ...string) bool {
 		}
 	}
 	return true
+}
+
+// ackFloor returns the sequence up to which a durable's messages are settled, or zero if it cannot say.
+func (b *broker) ackFloor(name string) uint64 {
+	c, err := b.Consumer(b.t.Context(), "ORDERS", name)
+	if err != nil {
+		return 0
+	}
+	return c.CachedInfo().AckFloor.Stream
 }
 
 // deadLetterErrors returns the error of each dead letter, by the first word of its data.

@@ -16,7 +16,7 @@ func Permanent(err error) error {
 }
 
 // RetryAfter asks for the next attempt to come after delay, if that is positive.
-// The failure still counts towards MaxAttempts. RetryAfter(nil, delay) is nil.
+// The failure counts towards MaxAttempts as any other does. RetryAfter(nil, delay) is nil.
 func RetryAfter(err error, delay time.Duration) error {
 	if err == nil {
 		return nil

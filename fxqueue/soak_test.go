@@ -8,9 +8,11 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -19,27 +21,41 @@ import (
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
-// TestSoak mixes every kind of bad day on three nodes. SOAK_QUEUE_TIME makes it
-// longer, and SOAK_QUEUE_SEED changes the messages and the order of events.
+// TestSoak mixes every kind of bad day on three nodes, with no Needs and no health check.
+// SOAK_QUEUE_TIME makes it longer, and SOAK_QUEUE_SEED changes the messages and the order of events.
 func TestSoak(t *testing.T) {
 	if !testkit.Soak() {
 		t.Skip("takes a minute; set SOAK=1")
 	}
-	length := must(time.ParseDuration(cmp.Or(os.Getenv("SOAK_QUEUE_TIME"), "1s")))
+	length := must(time.ParseDuration(cmp.Or(os.Getenv("SOAK_QUEUE_TIME"), "0s")))
 	seed := must(strconv.ParseUint(cmp.Or(os.Getenv("SOAK_QUEUE_SEED"), "1"), 10, 64))
 	s := newSoak(t, seed)
+	// The short run shares its machine with other tests, so it is not held to the clock.
+	s.scale, s.longestWait = 1, testkit.Patience
+	if length > 0 {
+		s.scale, s.longestWait = 6, 10*time.Second
+	}
 	stopPublishing := s.publish(rand.New(rand.NewPCG(seed, 1)))
 	defer stopPublishing()
 
-	events := []func(){s.crasher, s.rollingStop, s.rollingStop, s.kill, s.outage}
-	for began := time.Now(); time.Since(began) < length; events = []func(){s.rollingStop, s.rollingStop, s.kill, s.outage} {
+	everyRound := []func(){s.rollingStop, s.kill, s.outage, s.slowFailures, s.crashingDeploy}
+	for began, events := time.Now(), append(everyRound, s.crasher); ; events = everyRound {
 		for _, i := range s.random.Perm(len(events)) {
 			s.awaitProgress()
 			s.wantNothingStranded()
 			events[i]()
 		}
+		if time.Since(began) > length {
+			break
+		}
 	}
+	s.onlyGood.Store(true) // the last bad messages need witnesses too
+	s.awaitProgress()
+	s.awaitFloor(s.broker.stream("ORDERS").State.LastSeq)
 	actions, size := stopPublishing()
+	for _, id := range s.slow {
+		actions[id] = "fail"
+	}
 	actions["crasher"] = "exit"
 	testkit.Until(t, "every message is settled", func() bool { return s.broker.finished("billing") })
 	s.broker.awaitSettled()
@@ -60,8 +76,18 @@ func TestSoak(t *testing.T) {
 			t.Errorf("%s (%s) was handled %d times and failed %d times, and its letter says %q", id, action, handled[id], failed[id], letters[id])
 		}
 	}
-	t.Logf("seed %d: %d messages of %d MB; %d handled, %d of them again after a kill or crash; %d dead letters; %d met an outage; events %v",
-		seed, len(actions), size/1e6, len(handled), repeats, len(letters), len(s.tally("unavailable")), s.events)
+	var waited time.Duration
+	for _, n := range s.notes() {
+		if published, first := s.timed[n.id]; first {
+			waited = max(waited, n.at.Sub(published))
+			delete(s.timed, n.id)
+		}
+	}
+	if waited > s.longestWait {
+		t.Errorf("a good message waited %v for its first run", waited)
+	}
+	t.Logf("seed %d: %d messages of %d MB; %d handled, %d of them again after a kill or crash; %d dead letters; %d met an outage; the longest wait was %v; events %v",
+		seed, len(actions), size/1e6, len(handled), repeats, len(letters), len(s.tally("unavailable")), waited.Round(time.Millisecond), s.events)
 }
 
 const soakAttempts = 3
@@ -73,6 +99,15 @@ type soak struct {
 	database string
 	replicas []*testkit.Process
 	events   map[string]int
+	slow     []string // the messages of slowFailures
+
+	scale       int // of the events' lengths
+	longestWait time.Duration
+	onlyGood    atomic.Bool
+	// timed has the good messages' times of publishing. It leaves out those that meet a
+	// backlog of first runs, or no working replica, which is while untimed is set.
+	timed   map[string]time.Time
+	untimed atomic.Bool
 
 	answers *nats.Subscription // to all that replicas tell the server
 	// Deliveries are numbered by the durable. Those up to accounted have each
@@ -85,12 +120,12 @@ func newSoak(t *testing.T, seed uint64) *soak {
 	cluster, b := setupCluster(t)
 	s := &soak{
 		broker: b, random: rand.New(rand.NewPCG(seed, 0)), database: filepath.Join(t.TempDir(), "database"),
-		events: map[string]int{}, answered: map[uint64]bool{}, answers: must(b.Conn().SubscribeSync("$JS.ACK.>")),
+		events: map[string]int{}, timed: map[string]time.Time{}, answered: map[uint64]bool{}, answers: must(b.Conn().SubscribeSync("$JS.ACK.>")),
 	}
 	ok(s.answers.SetPendingLimits(-1, -1))
 	ok(os.WriteFile(s.database, nil, 0o600))
 	s.deployment = newDeployment(t, testkit.Build(t, "./testdata/replica"), cluster.URL(),
-		"WORKERS=4", "ACK_WAIT=5s", "DATABASE="+s.database, "HEALTH_INTERVAL=200ms", fmt.Sprint("QUEUE_MAX_ATTEMPTS=", soakAttempts))
+		"WORKERS=4", "ACK_WAIT=5s", "DATABASE="+s.database, fmt.Sprint("QUEUE_MAX_ATTEMPTS=", soakAttempts))
 	for range 3 {
 		s.replicas = append(s.replicas, s.startConsuming())
 	}
@@ -111,8 +146,10 @@ func (s *soak) publish(random *rand.Rand) (stop func() (actions map[string]strin
 				return
 			}
 			id, action := fmt.Sprint("m", len(actions)), "ok"
-			if random.IntN(20) == 0 {
+			if random.IntN(20) == 0 && !s.onlyGood.Load() {
 				action = "fail"
+			} else if !s.untimed.Load() {
+				s.timed[id] = time.Now()
 			}
 			n := min(int(100*math.Pow(1e4, 1.02*math.Pow(random.Float64(), 6))), len(padding))
 			s.broker.instruct("orders.billing.new", id, action, random.IntN(150), padding[:n]...)
@@ -148,13 +185,75 @@ func (s *soak) kill() {
 	s.writeOff()
 }
 
-// outage lasts for a deploy and a second more: many times what the retries of a message take.
+// outage lasts for a deploy and seconds more: many times what the retries of a message take.
 func (s *soak) outage() {
 	ok(os.Remove(s.database))
 	s.rollingStop()
-	time.Sleep(time.Second)
+	time.Sleep(time.Duration(s.scale) * 2 * time.Second)
 	ok(os.WriteFile(s.database, nil, 0o600))
 	s.events["outages"]++
+}
+
+// slowFailures adds bad messages whose retries alone could take every worker, in a long run for over ten seconds.
+func (s *soak) slowFailures() {
+	s.untimed.Store(true)
+	for range 15 * s.scale {
+		s.slow = append(s.slow, fmt.Sprint("slow", len(s.slow)))
+		s.broker.instruct("orders.billing.new", s.slow[len(s.slow)-1], "fail", 1000)
+	}
+	s.awaitDelivered()
+	s.untimed.Store(false)
+	s.events["bursts of slow failures"]++
+}
+
+// crashingDeploy replaces every replica with a version that crashes on every message,
+// and rolls that back. In a long run it lasts for more than four AckWaits.
+func (s *soak) crashingDeploy() {
+	s.awaitDelivered()
+	s.untimed.Store(true)
+	broken := *s.deployment
+	broken.env = append(slices.Clone(s.env), "BROKEN=true")
+	for i, old := range s.replicas {
+		s.stop(old)
+		s.replicas[i] = broken.start()
+	}
+	for range 4 * s.scale {
+		time.Sleep(time.Second)
+		for i, replica := range s.replicas {
+			if replica.Exited() {
+				s.replicas[i] = broken.start()
+				s.events["crashes of a bad version"]++
+			}
+		}
+	}
+	for i, replica := range s.replicas {
+		if !replica.Exited() {
+			replica.Signal(os.Kill)
+		}
+		replica.Wait()
+		s.replicas[i] = s.startConsuming()
+	}
+	s.awaitFloor(s.broker.stream("ORDERS").State.LastSeq)
+	s.untimed.Store(false)
+	s.events["bad versions"]++
+	s.writeOff()
+}
+
+// awaitDelivered waits until each message so far has been delivered, and awaitFloor until those up to a sequence are settled.
+func (s *soak) awaitDelivered() {
+	s.awaitPosition(s.broker.stream("ORDERS").State.LastSeq, func() uint64 { return s.broker.info().Delivered.Stream })
+}
+
+func (s *soak) awaitFloor(sequence uint64) {
+	s.awaitPosition(sequence, func() uint64 { return s.broker.info().AckFloor.Stream })
+}
+
+// awaitPosition gives up on a position that has come to a halt, and not on one that is slow.
+func (s *soak) awaitPosition(sequence uint64, position func() uint64) {
+	pace := time.Tick(100 * time.Millisecond)
+	for was := position(); was < sequence; was = position() {
+		testkit.Until(s.t, fmt.Sprint("the durable moves on from ", was), func() bool { <-pace; return position() > was })
+	}
 }
 
 func (s *soak) crasher() {

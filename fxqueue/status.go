@@ -28,6 +28,12 @@ const (
 	StatePaused ConsumerState = "paused"
 	// StateStalled means that the server holds messages back from all replicas. The app stays ready.
 	StateStalled ConsumerState = "stalled"
+	// StateOutage means that several messages have failed here and none has succeeded since.
+	// Their failures cost no attempts, and retries are slowed. The app stays ready.
+	StateOutage ConsumerState = "outage"
+	// StateDegraded means that good messages flow, and something is wrong with the
+	// dead letters. The app stays ready.
+	StateDegraded ConsumerState = "degraded"
 	// StateFailing means that this replica cannot consume. The check "nats" fails.
 	StateFailing ConsumerState = "failing"
 	// StateStopping begins with the app's stop.
@@ -40,7 +46,7 @@ const (
 type ConsumerStatus struct {
 	Stream, Name string
 	State        ConsumerState
-	// Reason says why the consumer is paused, stalled or failing.
+	// Reason says why the consumer is paused, stalled, in an outage, degraded or failing.
 	Reason string
 	// Lag is how many messages the server has yet to deliver, and PendingAcks how
 	// many it has delivered that are not acked, those that wait for a retry
@@ -107,6 +113,10 @@ func (c *Client) statusOf(d *consume.Durable) ConsumerStatus {
 		s.State, s.Reason = StatePaused, stats.Paused
 	case stats.Stalled != "":
 		s.State, s.Reason = StateStalled, stats.Stalled
+	case stats.Outage:
+		s.State, s.Reason = StateOutage, "every message is failing, at no cost in attempts: the log has their errors"
+	case stats.Degraded != nil:
+		s.State, s.Reason = StateDegraded, redact.Error(stats.Degraded).Error()
 	}
 	return s
 }

@@ -3,14 +3,18 @@ package consume
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/fxhealth"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/blame"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/handle"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/history"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/pull"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/wait"
 )
 
 // DurableConfig describes a Durable.
@@ -45,11 +49,7 @@ func (g *Group) AddDurable(config DurableConfig) *Durable {
 	log := s.Log.With(zap.String("stream", stream), zap.String("consumer", name))
 	d := &Durable{Stream: stream, Name: name, Handler: config.Handler, shared: s, log: log, workers: newWorkers(s, config.Handler, config.Workers, log)}
 
-	tracked := history.Consumer{Stream: stream, Name: name, MaxAttempts: config.Retry.MaxAttempts}
-	if s.ExitWhenHung {
-		tracked.HungAfter = d.workers.pool.HungAfter()
-	}
-	tracker := s.History.Track(tracked)
+	tracker := s.History.Track(history.Consumer{Stream: stream, Name: name, MaxAttempts: config.Retry.MaxAttempts})
 	d.Feed = pull.New(s.Link, pull.Config{
 		Durable: config.Durable, Workers: config.Workers, OnArrival: func(m pull.Message) { tracker.Expect(historyMessage(m)) },
 		Stopping: s.Stop.Draining(), FinishedInStop: s.Report.AddFinished, Log: log, Timers: s.Timers.Feed,
@@ -59,7 +59,8 @@ func (g *Group) AddDurable(config DurableConfig) *Durable {
 		setPause: func(reason string) { d.Feed.Pause(pull.PausedByNeeds, reason) },
 	}
 	d.processor = &processor{
-		shared: s, config: config, feed: d.Feed, tracker: tracker, needs: d.needs, log: log, slots: make(chan struct{}, config.Workers+pull.MaxAhead),
+		shared: s, config: config, feed: d.Feed, tracker: tracker, judge: blame.NewJudge(s.process, config.Workers, config.Retry.MaxAttempts),
+		needs: d.needs, letters: letterbox{store: s.Letters}, log: log, slots: make(chan struct{}, config.Workers+pull.MaxAhead),
 	}
 	g.consumers, g.durables = append(g.consumers, d), append(g.durables, d)
 	return d
@@ -72,11 +73,21 @@ func (d *Durable) String() string { return fmt.Sprintf("consumer %q of stream %q
 type DurableStats struct {
 	pull.Status
 	Retried, DeadLettered int64
+	// Outage says that messages fail and none succeeds, so that their failures do not count.
+	Outage bool
+	// Degraded is what is wrong while good messages still flow, or nil.
+	Degraded error
 }
 
 // Stats does not wait for the server.
 func (d *Durable) Stats() DurableStats {
-	s := DurableStats{Status: d.Feed.Status(), Retried: d.processor.retried.Load(), DeadLettered: d.processor.deadLettered.Load()}
+	s := DurableStats{Status: d.Feed.Status(), Retried: d.processor.retried.Load(), DeadLettered: d.processor.letters.stored.Load(), Outage: d.outage()}
+	// With nothing pending, another replica has since stored the letter.
+	if err := d.processor.letters.fault(); err != nil && s.PendingAcks > 0 {
+		s.Degraded = fmt.Errorf("a dead letter cannot be stored, so its message is retried: %w", err)
+	} else if trouble := d.shared.Letters.Trouble(d.Stream); trouble != "" {
+		s.Degraded = errors.New(trouble)
+	}
 	s.Fault = cmp.Or(s.Fault, d.workers.pool.Fault())
 	return s
 }
@@ -99,6 +110,24 @@ func (d *Durable) start(budget pull.Budget) {
 	d.workers.start(d, d.handleNext)
 	d.Feed.Start(budget)
 	d.shared.Link.Go(func(ctx context.Context) { d.needs.watch(ctx, d.shared.Stop.Draining()) })
+	d.shared.Link.Go(d.logOutages)
+}
+
+func (d *Durable) outage() bool { return d.processor.judge.Outage(d.processor.durable(), time.Now()) }
+
+// logOutages logs the beginning and the end of each outage, until ctx ends.
+func (d *Durable) logOutages(ctx context.Context) {
+	for logged := false; wait.Sleep(ctx, d.shared.Timers.Blame.Turn); {
+		switch outage := d.outage(); {
+		case outage == logged:
+		case outage:
+			logged = true
+			d.log.Error("every message is failing, which is taken for an outage: failures cost no attempts, and retries are slowed until one succeeds")
+		default:
+			logged = false
+			d.log.Info("the outage is over")
+		}
+	}
 }
 
 func (d *Durable) handleNext(ctx context.Context, w *handle.Worker) (more bool) {

@@ -9,6 +9,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/fxgrace/fxgrace/fxqueue/internal/blame"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/broker"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/handle"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/history"
@@ -51,13 +52,19 @@ type Report interface {
 
 // Timers are the fixed waits of consumers. Only tests change them.
 type Timers struct {
-	Feed pull.Timers
+	Feed  pull.Timers
+	Blame blame.Timers
 	// Grace is how long a handler has to notice its timeout before it counts as hung.
 	Grace time.Duration
 	// Recheck is how often a paused consumer tries a check that fails but is not yet down.
 	Recheck time.Duration
-	// Postpone is when a suspect comes back that found another one running.
-	Postpone time.Duration
+	// IsolationWait is how long a suspect that is to run alone waits for the running
+	// handlers. It runs beside those that are left.
+	IsolationWait time.Duration
+	// IsolationLimit is how long it then keeps other handlers waiting.
+	IsolationLimit time.Duration
+	// Unmark is how long a stop that is past its deadline waits to record that it was no crash.
+	Unmark time.Duration
 	// Tidy is how long a stop waits for tasks that only log, or delete records.
 	Tidy time.Duration
 	// ReportDrops is how often a subscriber logs the messages that it has dropped.
@@ -67,8 +74,9 @@ type Timers struct {
 // DefaultTimers returns the timers of a real app.
 func DefaultTimers() Timers {
 	return Timers{
-		Feed: pull.DefaultTimers(), Grace: time.Second, Recheck: 500 * time.Millisecond,
-		Postpone: history.DefaultTimers().IsolationLimit, Tidy: 2 * time.Second, ReportDrops: time.Second,
+		Feed: pull.DefaultTimers(), Blame: blame.DefaultTimers(), Grace: time.Second, Recheck: 500 * time.Millisecond,
+		IsolationWait: 10 * time.Second, IsolationLimit: 30 * time.Second, Unmark: 500 * time.Millisecond,
+		Tidy: 2 * time.Second, ReportDrops: time.Second,
 	}
 }
 
@@ -93,12 +101,18 @@ type Group struct {
 // shared is what a Group gives each of its consumers.
 type shared struct {
 	Config
+	// A crash takes all consumers down, so suspects take turns across them.
+	process   *blame.Process
+	isolation *isolation
+
 	tasks   wait.Group // what workers have left to be done; each ends with the link at the latest
 	logging wait.Group // the logs of abandoned handlers
 }
 
 // NewGroup returns an empty group.
-func NewGroup(config Config) *Group { return &Group{shared: &shared{Config: config}} }
+func NewGroup(config Config) *Group {
+	return &Group{shared: &shared{Config: config, process: blame.NewProcess(config.Timers.Blame), isolation: newIsolation(config.Timers)}}
+}
 
 // Reserve makes the durables that would miss what is published before they exist.
 // Call it before anything that depends on the link can publish.
@@ -115,6 +129,7 @@ func (g *Group) Start(ctx context.Context) error {
 	if err := openEach(ctx, g.shared.Link, g.subscribers, (*Subscriber).open); err != nil {
 		return err
 	}
+	g.shared.process.Start(time.Now())
 	budget := pull.NewBudget(len(g.durables), g.shared.Link.Conn().MaxPayload())
 	for _, c := range g.consumers {
 		c.start(budget)

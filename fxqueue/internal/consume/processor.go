@@ -3,17 +3,19 @@ package consume
 import (
 	"context"
 	"fmt"
-	"sync"
+	"math"
+	"math/rand/v2"
 	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
 
-	"github.com/fxgrace/fxgrace/fxdrain"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/blame"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/handle"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/history"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/letters"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/pull"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/wait"
 	"github.com/fxgrace/fxgrace/internal/event"
 	"github.com/fxgrace/fxgrace/internal/redact"
 	"github.com/fxgrace/fxgrace/internal/usercode"
@@ -21,13 +23,13 @@ import (
 
 // processor takes a durable's deliveries through its handler, and settles each exactly once:
 //
-//	the history says quarantine       a dead letter, unrun
-//	its turn does not come            put off, at no cost
+//	the judge quarantines it          a dead letter, unrun
+//	its turn has not come             put off, at no cost
 //	the handler returns nil           acked
 //	it fails after the work deadline  handed back, at no cost
 //	it fails while a need is down     handed back, at no cost
-//	it fails for the last time        a dead letter, or retried if that cannot be stored
-//	it fails otherwise                retried after a delay
+//	its last failure counts           a dead letter, or retried if that cannot be stored
+//	it fails otherwise                retried after a delay; the judge says at what cost
 //
 // A worker waits for the server only if its message has been delivered before.
 // Whatever else calls the server runs as a task. Each path logs last, since the logger may block.
@@ -36,50 +38,44 @@ type processor struct {
 	config  DurableConfig
 	feed    *pull.Feed
 	tracker *history.Tracker
+	judge   *blame.Judge
 	needs   *needs
+	letters letterbox
 	log     *zap.Logger
 
 	slots      chan struct{} // holds a value for each task that a worker has left behind
 	lastLetter chan struct{} // closed when the latest task of laterInOrder ends; used only by a single worker
 
-	retried, deadLettered atomic.Int64
-}
-
-// job is one delivery on its way to being settled. One goroutine has it at a time.
-type job struct {
-	delivery pull.Delivery
-	attempt  history.Attempt
-	original []byte // what was published, for a dead letter, since the handler may change the message
-}
-
-// spareJobs saves a message that succeeds at once from allocating a job and its copy.
-var spareJobs = sync.Pool{New: func() any { return new(job) }}
-
-func historyMessage(m pull.Message) history.Message {
-	return history.Message{Sequence: m.Sequence, Stored: m.Stored, Deliveries: m.Deliveries}
+	retried atomic.Int64
 }
 
 // process runs a delivery on the calling worker. It is settled before process
 // returns, or later by a task. ctx ends at the stop's work deadline.
 func (p *processor) process(ctx context.Context, d pull.Delivery, w *handle.Worker) {
 	j := spareJobs.Get().(*job)
-	j.delivery, j.original = d, letters.AppendOriginal(j.original, d.Msg)
-	j.attempt = p.tracker.Begin(ctx, historyMessage(d.Message))
-	if j.attempt.Verdict == history.Quarantine {
+	j.processor, j.delivery = p, d
+	if j.admit(ctx); j.run.Step == blame.PutOff {
+		p.putOff(j)
+		return
+	}
+	j.original = letters.AppendOriginal(j.original, d.Msg)
+	if j.run.Step == blame.Quarantine {
 		p.laterInOrder(func() { p.quarantine(ctx, j) })
 		return
 	}
-	if j.attempt.Verdict == history.RunAlone {
-		p.log.Warn("a message may have crashed the process, and will run alone", j.fields(p.trace(ctx, j), zap.Int("crashes", j.attempt.Crashes()))...)
+	if j.run.Suspected() {
+		p.log.Warn("a message may have crashed the process, and runs as a suspect",
+			j.fields(p.trace(ctx, j), zap.Int("crashes", j.run.Crashes), zap.Bool("alone", j.run.Step == blame.Alone))...)
 	}
-	if !j.attempt.Enter(ctx) {
-		p.postpone(ctx, j)
+	if !j.enter(ctx, w) {
+		p.handBack(ctx, j)
 		return
 	}
-	m := &handle.Message{Subject: d.Msg.Subject, Data: d.Msg.Data, Header: d.Msg.Header, Attempt: d.Deliveries, Sequence: d.Sequence}
+	m := &handle.Message{Subject: d.Msg.Subject, Data: d.Msg.Data, Header: d.Msg.Header, Attempt: j.attempt, Deliveries: d.Deliveries, Sequence: d.Sequence}
 	w.Run(handle.Input{Message: m, Published: int64(d.Stored)}, func(result handle.Result) {
-		p.feed.RecordPace(time.Since(result.Began))
-		j.attempt.Leave(ctx)
+		took := time.Since(result.Began)
+		p.feed.RecordPace(took)
+		j.leave(ctx, evidence(ctx, result.Err), took, result.Began.Add(took))
 		if result.Err == nil {
 			p.succeed(j)
 		} else {
@@ -88,10 +84,43 @@ func (p *processor) process(ctx context.Context, d pull.Delivery, w *handle.Work
 	})
 }
 
+// evidence says what a handler's result shows of its health.
+func evidence(ctx context.Context, err error) blame.Result {
+	switch {
+	case err == nil:
+		return blame.Succeeded
+	case ctx.Err() != nil, handle.IsPermanent(err):
+		return blame.Void
+	}
+	return blame.Failed
+}
+
+// durable returns what the judge needs to know of the durable, as of the last look.
+func (p *processor) durable() blame.Durable {
+	d := blame.Durable{Busy: p.config.Handler.Stats().Running > 0}
+	if info := p.feed.Info(); info != nil {
+		d.Unacked, d.Redelivered, d.AckWait = info.NumAckPending, info.NumRedelivered, info.Config.AckWait
+		limit := info.Config.MaxAckPending
+		d.NewWaiting = info.NumPending > 0 && (limit <= 0 || info.NumAckPending < limit)
+	}
+	return d
+}
+
+// durableNow is durable after a new look. If that fails, any number of messages may be failing.
+func (p *processor) durableNow(ctx context.Context) blame.Durable {
+	was := p.feed.Info()
+	wait.For(ctx, p.feed.Look())
+	d := p.durable()
+	if now := p.feed.Info(); now == nil || now == was {
+		d.Unacked, d.Redelivered = math.MaxInt32, math.MaxInt32
+	}
+	return d
+}
+
 func (p *processor) succeed(j *job) {
 	j.delivery.Ack()
-	if j.attempt.HasRecord() {
-		p.later(j.attempt.Forget)
+	if j.entry.Stored() {
+		p.later(j.entry.Forget)
 		return
 	}
 	*j = job{original: j.original[:0]}
@@ -105,7 +134,7 @@ func (p *processor) fail(ctx context.Context, j *job, result handle.Result) {
 	switch {
 	case ctx.Err() != nil:
 		p.interrupt(ctx, j, fields) // on the worker, which the stop waits for
-	case p.config.Retry.givesUp(j.attempt.Failures()+1, result.Err):
+	case handle.IsPermanent(result.Err) || p.judge.Last(&j.run):
 		p.laterInOrder(settle)
 	default:
 		p.later(settle)
@@ -115,29 +144,44 @@ func (p *processor) fail(ctx context.Context, j *job, result handle.Result) {
 // settleFailure retries a message that has failed, or makes it a dead letter.
 func (p *processor) settleFailure(ctx context.Context, j *job, result handle.Result, fields []zap.Field) {
 	if p.needs.failedSince(ctx, result.Began) {
-		j.attempt.Unmark(ctx)
-		j.delivery.HandBack()
+		p.handBack(ctx, j)
 		p.log.Warn("a message failed while something that it needs was down, which costs it no attempt", fields...)
 		return
 	}
-	j.attempt.CountFailure()
-	failures := j.attempt.Failures()
-	fields = append(fields, zap.Int("failures", failures))
+	counted, last := p.count(ctx, j, result.Err)
+	fields = append(fields, zap.Int("failures", j.run.Failures), zap.Bool("counted", counted))
 	var copyErr error
-	if p.config.Retry.givesUp(failures, result.Err) {
+	if counted && last {
 		if copyErr = p.deadLetter(ctx, j, result.Err); copyErr == nil {
 			p.log.Error("a message failed for good and is now a dead letter", fields...)
-			j.attempt.Forget()
+			j.entry.Forget()
 			return
 		}
 	}
-	j.attempt.Save(ctx)
-	p.retry(ctx, j, p.config.Retry.delayAfter(failures, result.Err), copyErr, fields)
+	j.save(ctx)
+	p.retry(ctx, j, p.config.Retry.delayAfter(j.run.Backoff(counted), result.Err), copyErr, fields)
+}
+
+// count enters a failure in the job's record. It says whether that counts, and
+// whether one that does is the message's last. A permanent one is both.
+func (p *processor) count(ctx context.Context, j *job, err error) (counted, last bool) {
+	if handle.IsPermanent(err) {
+		j.run.Failures++
+		return true, true
+	}
+	last = p.judge.Last(&j.run)
+	d := p.durable()
+	if p.judge.Unsure(&j.run, d) {
+		d = p.durableNow(ctx)
+	} else {
+		p.feed.Look() // so that an outage shows soon
+	}
+	return p.judge.Count(&j.run, d), last
 }
 
 // quarantine makes a dead letter of a message without running it.
 func (p *processor) quarantine(ctx context.Context, j *job) {
-	cause := fmt.Errorf("%s: the process crashed while handling this message alone (crashes: %d)", letters.Quarantined, j.attempt.Crashes())
+	cause := fmt.Errorf("%s: the process crashed while handling this message alone (crashes: %d)", letters.Quarantined, j.run.Crashes)
 	fields := j.fields(p.trace(ctx, j), zap.Error(cause))
 	if copyErr := p.deadLetter(ctx, j, cause); copyErr != nil {
 		// Its record is unchanged, so the next delivery comes here too.
@@ -145,18 +189,17 @@ func (p *processor) quarantine(ctx context.Context, j *job) {
 		return
 	}
 	p.log.Error("a message keeps crashing the process and is now a dead letter", fields...)
-	j.attempt.Forget()
+	j.entry.Forget()
 }
 
 // deadLetter settles the message, unless its copy could not be stored.
 func (p *processor) deadLetter(ctx context.Context, j *job, cause error) error {
 	d := j.delivery
-	err := p.shared.Letters.Put(ctx, letters.Message{
+	err := p.letters.put(ctx, letters.Message{
 		Stream: p.config.Durable.Stream, Consumer: p.config.Durable.Name, Subject: d.Msg.Subject,
-		Sequence: d.Sequence, Stored: d.Stored, Attempts: d.Deliveries, Original: j.original, Cause: cause,
+		Sequence: d.Sequence, Stored: d.Stored, Attempts: j.attempt, Original: j.original, Cause: cause,
 	})
 	if err == nil {
-		p.deadLettered.Add(1)
 		d.Terminate()
 	}
 	return err
@@ -169,6 +212,7 @@ func (p *processor) retry(ctx context.Context, j *job, delay time.Duration, copy
 		return
 	}
 	p.retried.Add(1)
+	j.entry.Return()
 	j.delivery.Retry(delay)
 	fields = append(fields, zap.Duration("delay", delay))
 	if copyErr != nil {
@@ -178,19 +222,26 @@ func (p *processor) retry(ctx context.Context, j *job, delay time.Duration, copy
 	}
 }
 
-// postpone returns a message whose turn did not come.
-func (p *processor) postpone(ctx context.Context, j *job) {
-	if ctx.Err() != nil || event.Fired(p.shared.Stop.Draining()) {
+// putOff returns a message whose turn has not come. After a stop has begun, another replica's may have.
+func (p *processor) putOff(j *job) {
+	if event.Fired(p.shared.Stop.Draining()) {
 		j.delivery.HandBack()
-	} else {
-		j.delivery.Retry(p.shared.Timers.Postpone) // another suspect is still running
+		return
 	}
+	longest := p.judge.PutOffFor(p.durable())
+	j.entry.Return()
+	j.delivery.Retry(longest - rand.N(longest/2+1))
+}
+
+// handBack returns a message at no cost, for any replica to take at once.
+func (p *processor) handBack(ctx context.Context, j *job) {
+	j.unmark(ctx)
+	j.delivery.HandBack()
 }
 
 // interrupt hands back a message that the work deadline has overtaken.
 func (p *processor) interrupt(ctx context.Context, j *job, fields []zap.Field) {
-	j.attempt.Unmark(ctx)
-	j.delivery.HandBack()
+	p.handBack(ctx, j)
 	p.log.Warn("the stop's deadline interrupted a message", fields...)
 }
 
@@ -225,10 +276,4 @@ func (p *processor) laterInOrder(task func()) {
 // trace returns the context to log with about a message that has not run.
 func (p *processor) trace(ctx context.Context, j *job) context.Context {
 	return p.config.Handler.Trace(ctx, j.delivery.Msg.Header)
-}
-
-// fields names the message in a log record, with the trace and the app's own fields from ctx.
-func (j *job) fields(ctx context.Context, more ...zap.Field) []zap.Field {
-	d := j.delivery
-	return append([]zap.Field{zap.String("subject", d.Msg.Subject), zap.Uint64("sequence", d.Sequence), zap.Int("attempt", d.Deliveries), fxdrain.LogContext(ctx)}, more...)
 }

@@ -15,11 +15,6 @@ type RetryPolicy struct {
 	Delay, MaxDelay time.Duration
 }
 
-// givesUp says whether a message gets no further attempt after so many failures, of which err is the last.
-func (p RetryPolicy) givesUp(failures int, err error) bool {
-	return handle.IsPermanent(err) || p.MaxAttempts > 0 && failures >= p.MaxAttempts
-}
-
 // delayAfter is the wait after so many failures, of which err is the last. Up to a quarter
 // is taken off at random, so that messages which failed together do not return together.
 func (p RetryPolicy) delayAfter(failures int, err error) time.Duration {

@@ -32,8 +32,8 @@ func TestMarkedErrors(t *testing.T) {
 	cause := errors.New("failed")
 	c := RetryPolicy{Delay: time.Second, MaxDelay: time.Minute, MaxAttempts: -1}
 	permanent, later := fmt.Errorf("wrapped: %w", handle.PermanentError{Err: cause}), fmt.Errorf("wrapped: %w", handle.DelayedError{Err: cause, Delay: time.Hour})
-	if !c.givesUp(1, permanent) || c.givesUp(math.MaxInt, later) {
-		t.Error("without a limit, only a permanent error is hopeless")
+	if !handle.IsPermanent(permanent) || handle.IsPermanent(later) {
+		t.Error("a wrapped mark is not found, or is taken for another")
 	}
 	if asked, none := c.delayAfter(1, later), c.delayAfter(1, handle.DelayedError{Err: cause}); asked != time.Hour || none < time.Second/2 {
 		t.Errorf("an hour became %v, and zero became %v", asked, none)

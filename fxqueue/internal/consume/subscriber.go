@@ -149,7 +149,7 @@ func (s *Subscriber) handleNext(ctx context.Context, w *handle.Worker) (more boo
 		return false
 	}
 	s.pendingBytes.Add(-int64(msg.Size()))
-	in := handle.Input{Message: &handle.Message{Subject: msg.Subject, Data: msg.Data, Header: msg.Header, Attempt: 1}}
+	in := handle.Input{Message: &handle.Message{Subject: msg.Subject, Data: msg.Data, Header: msg.Header, Attempt: 1, Deliveries: 1}}
 	if msg.Reply != "" && !s.overlap.StreamAnswers(ctx, msg) {
 		in.Request = msg
 	}

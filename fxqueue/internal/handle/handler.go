@@ -16,11 +16,12 @@ import (
 // Message is fxqueue.Message, which documents it. The two have the same fields,
 // so that a pointer to one converts to the other at no cost.
 type Message struct {
-	Subject  string
-	Data     []byte
-	Header   nats.Header
-	Attempt  int
-	Sequence uint64
+	Subject    string
+	Data       []byte
+	Header     nats.Header
+	Attempt    int
+	Deliveries int
+	Sequence   uint64
 }
 
 // Origin is fxqueue.Origin, and converts to it.

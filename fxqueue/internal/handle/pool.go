@@ -61,8 +61,8 @@ func NewPool(config PoolConfig) *Pool {
 	return p
 }
 
-// HungAfter is how long a handler must have run to count as hung. It is zero for one without a timeout.
-func (p *Pool) HungAfter() time.Duration {
+// hungAfter is how long a handler must have run to count as hung. It is zero for one without a timeout.
+func (p *Pool) hungAfter() time.Duration {
 	timeout := p.config.Handler.config.Timeout
 	if timeout <= 0 {
 		return 0
@@ -107,10 +107,13 @@ func (w *Worker) Run(in Input, done func(Result)) {
 	})
 }
 
+// Hung says whether w is in a handler that has ignored its timeout.
+func (w *Worker) Hung() bool { return w.overdue() != 0 }
+
 // overdue returns when w's handler began, if it has ignored its timeout, and otherwise zero.
 func (w *Worker) overdue() (began int64) {
 	p := w.pool
-	if began = w.began.Load(); p.HungAfter() == 0 || time.Since(p.born)-time.Duration(began) <= p.HungAfter() {
+	if began = w.began.Load(); p.hungAfter() == 0 || time.Since(p.born)-time.Duration(began) <= p.hungAfter() {
 		return 0
 	}
 	return began
@@ -118,7 +121,7 @@ func (w *Worker) overdue() (began int64) {
 
 // Fault returns ErrHung if no worker can take a message.
 func (p *Pool) Fault() error {
-	if slices.ContainsFunc(p.workers, func(w *Worker) bool { return w.overdue() == 0 }) {
+	if slices.ContainsFunc(p.workers, func(w *Worker) bool { return !w.Hung() }) {
 		return nil
 	}
 	return ErrHung
@@ -128,7 +131,7 @@ func (p *Pool) Fault() error {
 // It calls hung when every worker has such a handler.
 func (p *Pool) Watch(ctx context.Context, hung func()) {
 	reported := make([]int64, len(p.workers)) // when each worker's last overdue handler began
-	for p.HungAfter() > 0 && wait.Sleep(ctx, p.config.Grace/2) {
+	for p.hungAfter() > 0 && wait.Sleep(ctx, p.config.Grace/2) {
 		var overdue []*Worker
 		stuck := 0
 		for i, w := range p.workers {

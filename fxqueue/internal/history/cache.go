@@ -9,7 +9,7 @@ const maxCached = 1 << 15
 type lookup struct {
 	delivery int
 	done     chan struct{} // closed once the rest is set
-	found    storedRecord
+	found    record
 	ok       bool // false if the history could not be read
 }
 

@@ -20,44 +20,32 @@ type Config struct {
 	Disabled bool
 	// Timeout is how long a call is retried while the link is up.
 	Timeout time.Duration
-	// Stopping is closed when the app's stop begins. No message waits to run alone after that.
-	Stopping <-chan struct{}
-	Log      *zap.Logger
-	Timers   Timers
+	Log     *zap.Logger
+	Timers  Timers
 }
 
 // Timers are the history's fixed waits. Only tests change them.
 type Timers struct {
 	// Reopen is how long an unusable stream is left alone.
 	Reopen time.Duration
-	// Unmark is how long a stop that is past its deadline waits to record that it was no crash.
-	Unmark time.Duration
-	// IsolationWait is how long a suspect waits for any one other suspect, and for
-	// the running handlers. It runs beside those handlers that are left.
-	IsolationWait time.Duration
-	// IsolationLimit is how long a running suspect keeps other handlers waiting.
-	IsolationLimit time.Duration
 }
 
 // DefaultTimers returns the timers of a real app.
-func DefaultTimers() Timers {
-	return Timers{Reopen: 10 * time.Second, Unmark: 500 * time.Millisecond, IsolationWait: 10 * time.Second, IsolationLimit: 30 * time.Second}
-}
+func DefaultTimers() Timers { return Timers{Reopen: 10 * time.Second} }
 
-// History is shared by all the consumers of an app, because a crash takes them all down.
+// History is shared by all the consumers of an app.
 type History struct {
-	link      *broker.Link
-	config    Config
-	store     *store
-	cache     cache
-	isolation *isolation
-	open      sync.Once
-	tasks     wait.Group
+	link   *broker.Link
+	config Config
+	store  *store
+	cache  cache
+	open   sync.Once
+	tasks  wait.Group
 }
 
 // New returns a history whose stream is not yet open.
 func New(link *broker.Link, config Config) *History {
-	return &History{link: link, config: config, store: newStore(link, config), isolation: newIsolation(config.Timers)}
+	return &History{link: link, config: config, store: newStore(link, config)}
 }
 
 // Open finds or makes the stream in the background, with as many replicas as the
@@ -80,9 +68,6 @@ type Consumer struct {
 	Stream, Name string
 	// MaxAttempts is how many failures end a message, if it is positive.
 	MaxAttempts int
-	// HungAfter, if positive, is how long a handler must have run for a stop
-	// that abandons it to count as its crash. Set it if such a handler stops the app.
-	HungAfter time.Duration
 }
 
 // Tracker is one consumer's view of the history.
@@ -109,25 +94,21 @@ func (t *Tracker) Expect(m Message) {
 	}
 }
 
-// Begin returns the attempt for a delivery, and the verdict on how to run it. It
-// waits for the server only if the message has been delivered before.
-func (t *Tracker) Begin(ctx context.Context, m Message) Attempt {
-	a := Attempt{tracker: t, message: m, stored: storedRecord{record: withoutHistory(m.Deliveries)}}
+// Begin returns the entry of a delivery. It waits for the server only if the message has been delivered before.
+func (t *Tracker) Begin(ctx context.Context, m Message) Entry {
+	e := Entry{tracker: t, message: m}
 	if !t.hasPast(m) {
-		return a
+		return e
 	}
 	past := t.lookUp(m)
 	t.history.cache.remove(t.subject(m))
 	if !wait.For(ctx, past.done) || !past.ok {
-		return a
+		return e
 	}
-	a.stored.sequence = past.found.sequence
-	a.stored.record, a.Verdict = past.found.redelivered(m.Deliveries)
 	// A message whose retries are further apart than a record lives must still come to an end.
-	if a.stored.sequence == 0 && m.Deliveries > t.consumer.MaxAttempts && t.history.store.mayHaveExpired(time.Unix(0, int64(m.Stored))) {
-		a.stored.Failures = m.Deliveries - 1
-	}
-	return a
+	expired := past.found.sequence == 0 && m.Deliveries > t.consumer.MaxAttempts && t.history.store.mayHaveExpired(time.Unix(0, int64(m.Stored)))
+	e.stored, e.known = past.found, !expired
+	return e
 }
 
 func (t *Tracker) hasPast(m Message) bool { return m.Deliveries > 1 && !t.history.config.Disabled }

@@ -3,93 +3,57 @@ package history
 import (
 	"encoding/json"
 	"errors"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/fxgrace/fxgrace/fxqueue/internal/blame"
 )
 
-// recordFormat is the version of the stored record, which docs/retries.md
-// describes. Replicas of different versions share records: add fields if need
-// be, and change nothing else.
+// recordFormat is the version of the stored record, which docs/retries.md describes.
+//
+// Replicas of different versions share records, and one that meets another format
+// takes every delivery for a failure. So what has been added since the first
+// release is in optional headers, and the body is what that release wrote.
 const recordFormat = 1
 
-// crashLimit is how often a message may take the process down while it runs alone.
-const crashLimit = 2
-
-// record is what the history knows of one message.
-type record struct {
-	Format   int      `json:"format"`
-	Delivery int      `json:"delivery"` // the server's count when the record was written
-	State    runState `json:"state"`    // of that delivery
-	Failures int      `json:"failures"` // those that count towards MaxAttempts
-	Crashes  int      `json:"crashes"`  // those that happened while it ran alone
-}
+// headerSince holds blame.Record.Since, unless that is zero.
+const headerSince = "Fxgrace-Since"
 
 var errRecordFormat = errors.New("a record is damaged, or has a format that this version does not read")
 
-func decodeRecord(data []byte) (record, error) {
-	var r record
-	if json.Unmarshal(data, &r) != nil || r.Format != recordFormat || r.Failures < 0 || r.Crashes < 0 {
+// record is what is stored of one message. The zero value stands for nothing.
+type record struct {
+	blame.Record
+	sequence uint64 // in the history's stream
+}
+
+// recordBody is the stored form of a blame.Record.
+type recordBody struct {
+	Format   int         `json:"format"`
+	Delivery int         `json:"delivery"`
+	State    blame.State `json:"state"`
+	Failures int         `json:"failures"`
+	Crashes  int         `json:"crashes"`
+}
+
+func (r record) encode(subject string) *nats.Msg {
+	msg := nats.NewMsg(subject)
+	msg.Data, _ = json.Marshal(recordBody{recordFormat, r.Delivery, r.State, r.Failures, r.Crashes}) // strings and numbers always encode
+	if !r.Since.IsZero() {
+		msg.Header.Set(headerSince, r.Since.UTC().Format(time.RFC3339Nano))
+	}
+	return msg
+}
+
+func decodeRecord(header nats.Header, data []byte, sequence uint64) (record, error) {
+	var body recordBody
+	if json.Unmarshal(data, &body) != nil || body.Format != recordFormat || body.Failures < 0 || body.Crashes < 0 {
 		return record{}, errRecordFormat
 	}
-	return r, nil
-}
-
-// runState says how far a delivery got. Running and alone are written before the
-// handler starts, so a later delivery that finds either knows that the process died.
-type runState string
-
-const (
-	stateEnded   runState = "ended"   // the handler returned, or a stop interrupted it
-	stateRunning runState = "running" // beside other messages
-	stateAlone   runState = "alone"
-)
-
-// Verdict is how a delivery is run.
-type Verdict uint8
-
-// The verdicts, from the most trusting to the least.
-const (
-	RunPlainly Verdict = iota // with no write to the history
-	RunMarked                 // after a record that says it is running
-	RunAlone                  // the same, while no other message runs
-	Quarantine                // not at all
-)
-
-// redelivered brings the record up to a new delivery, and says how to run that.
-// The zero record stands for none.
-//
-// A message that always kills the process goes through these steps:
-//
-//	delivery   finds     is
-//	1          -         run plainly, with no look at the history
-//	2          nothing   marked, and run
-//	3          running   run alone
-//	4          alone     run alone again, with one crash counted
-//	5          alone     quarantined, with two
-func (r record) redelivered(delivery int) (record, Verdict) {
-	if r.Delivery > delivery {
-		r = record{} // of a durable that has since been made again
-	}
-	if r.State == stateAlone {
-		r.Crashes++
-	}
-	explained := r.State == stateEnded && r.Delivery == delivery-1
-	suspect := r.Crashes > 0 || r.State == stateRunning
-	r.Format, r.Delivery = recordFormat, delivery
-
-	switch {
-	case r.Crashes >= crashLimit:
-		return r, Quarantine
-	case suspect:
-		r.State = stateAlone
-		return r, RunAlone
-	case !explained:
-		r.State = stateRunning
-		return r, RunMarked
-	}
-	return r, RunPlainly
-}
-
-// withoutHistory is the record of a delivery about which nothing is known. Each
-// earlier delivery is taken for a failure, so that a bad message still comes to an end.
-func withoutHistory(delivery int) record {
-	return record{Format: recordFormat, Delivery: delivery, Failures: delivery - 1}
+	since, _ := time.Parse(time.RFC3339Nano, header.Get(headerSince)) // without it, the message only needs newer witnesses
+	return record{
+		Record:   blame.Record{Delivery: body.Delivery, State: body.State, Failures: body.Failures, Crashes: body.Crashes, Since: since},
+		sequence: sequence,
+	}, nil
 }

@@ -2,14 +2,12 @@ package history
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
@@ -43,12 +41,6 @@ type store struct {
 	source   string                           // the stream whose replica count it copies; set before opened is closed
 	stream   atomic.Pointer[jetstream.Stream] // nil while unusable
 	reported sync.Map                         // the kinds of fault that have been logged
-}
-
-// storedRecord is a record and its place in the stream. The zero value is no record.
-type storedRecord struct {
-	record
-	sequence uint64
 }
 
 func newStore(link *broker.Link, config Config) *store {
@@ -93,7 +85,7 @@ func (s *store) open(ctx context.Context) (jetstream.Stream, error) {
 }
 
 // read returns the record on a subject, which is zero if there is none.
-func (s *store) read(ctx context.Context, subject string) (found storedRecord, ok bool) {
+func (s *store) read(ctx context.Context, subject string) (found record, ok bool) {
 	ok = s.use(ctx, func(api broker.API, stream jetstream.Stream) error {
 		msg, err := api.LastMsg(ctx, stream, subject)
 		if errors.Is(err, jetstream.ErrMsgNotFound) {
@@ -101,8 +93,7 @@ func (s *store) read(ctx context.Context, subject string) (found storedRecord, o
 		} else if err != nil {
 			return err
 		}
-		found.sequence = msg.Sequence
-		found.record, err = decodeRecord(msg.Data)
+		found, err = decodeRecord(msg.Header, msg.Data, msg.Sequence)
 		return err
 	})
 	return found, ok
@@ -110,9 +101,8 @@ func (s *store) read(ctx context.Context, subject string) (found storedRecord, o
 
 // write replaces the record on a subject, and returns its sequence.
 func (s *store) write(ctx context.Context, subject string, r record) (sequence uint64, ok bool) {
-	data, _ := json.Marshal(r) // strings and numbers always encode
 	ok = s.use(ctx, func(api broker.API, _ jetstream.Stream) error {
-		ack, err := api.Store(ctx, &nats.Msg{Subject: subject, Data: data})
+		ack, err := api.Store(ctx, r.encode(subject))
 		if err == nil {
 			sequence = ack.Sequence
 		}

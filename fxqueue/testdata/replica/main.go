@@ -5,15 +5,16 @@
 //
 //	ok       notes "handled ID" and succeeds
 //	fail     notes "failed ID" and fails
-//	flaky    fails on its first delivery, and is ok on later ones
+//	flaky    fails at its first attempt, and is ok on later ones
 //	exit     exits
 //	panic    panics in a goroutine of its own
 //	oom      allocates memory without end
 //
 // CONSUMERS lists the durables of the stream ORDERS, each of which takes the
 // subjects orders.NAME.>. WORKERS, ACK_WAIT and MAX_ACK_PENDING configure them.
-// DATABASE names a file: while it is missing, handlers and the check "database"
-// both fail. Replicas append their notes, with their process ID, to the file JOURNAL.
+// DATABASE names a file: while it is missing, handlers fail, and no check shows
+// that. With BROKEN, every message is an exit.
+// Replicas append their notes, with their process ID and the time, to the file JOURNAL.
 package main
 
 import (
@@ -40,6 +41,7 @@ type service struct {
 	AckWait       time.Duration `env:"ACK_WAIT" envDefault:"1s"`
 	MaxAckPending int           `env:"MAX_ACK_PENDING"`
 	Database      string        `env:"DATABASE"`
+	Broken        bool          `env:"BROKEN"`
 	Journal       string        `env:"JOURNAL,required"`
 
 	journal *os.File
@@ -53,7 +55,7 @@ func main() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	fx.New(fx.NopLogger, fxdrain.Module, fxhealth.Module, fxqueue.Module, fx.Provide(fxhealth.AsCheck(s.check), fxqueue.AsConsumers(s.consumers)),
+	fx.New(fx.NopLogger, fxdrain.Module, fxhealth.Module, fxqueue.Module, fx.Provide(fxqueue.AsConsumers(s.consumers)),
 		fx.Invoke(func(seq *fxdrain.Sequence) {
 			go func() {
 				<-seq.Started()
@@ -63,21 +65,13 @@ func main() {
 }
 
 func (s service) consumers() (all []fxqueue.Consumer) {
-	var needs []string
-	if s.Database != "" {
-		needs = []string{"database"}
-	}
 	for _, name := range s.Consumers {
 		all = append(all, fxqueue.Consumer{
-			Stream: "ORDERS", Name: name, Workers: s.Workers, Handle: s.handle, Needs: needs,
+			Stream: "ORDERS", Name: name, Workers: s.Workers, Handle: s.handle,
 			Config: jetstream.ConsumerConfig{FilterSubject: "orders." + name + ".>", AckWait: s.AckWait, MaxAckPending: s.MaxAckPending},
 		})
 	}
 	return all
-}
-
-func (s service) check() fxhealth.Check {
-	return fxhealth.Check{Name: "database", Optional: true, Run: func(context.Context) error { return s.query() }}
 }
 
 func (s service) query() (err error) {
@@ -98,7 +92,7 @@ func (s service) handle(_ context.Context, m *fxqueue.Message) error {
 	}
 	s.note("began", id)
 	time.Sleep(milliseconds * time.Millisecond)
-	if err := s.query(); err != nil {
+	if err := s.query(); err != nil && action != "fail" {
 		s.note("unavailable", id)
 		return err
 	}
@@ -106,7 +100,7 @@ func (s service) handle(_ context.Context, m *fxqueue.Message) error {
 	case action == "fail", action == "flaky" && m.Attempt == 1:
 		s.note("failed", id)
 		return errors.New("declined")
-	case action == "exit":
+	case action == "exit", s.Broken:
 		os.Exit(3)
 	case action == "panic":
 		go panic("nobody recovers this")
@@ -121,7 +115,7 @@ func (s service) handle(_ context.Context, m *fxqueue.Message) error {
 }
 
 func (s service) note(event, id string) {
-	if _, err := fmt.Fprintln(s.journal, event, id, os.Getpid()); err != nil {
+	if _, err := fmt.Fprintln(s.journal, event, id, os.Getpid(), time.Now().UnixMilli()); err != nil {
 		log.Fatal(err)
 	}
 }

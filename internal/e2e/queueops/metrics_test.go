@@ -94,7 +94,7 @@ func TestMetrics(t *testing.T) {
 		"fxgrace.queue.handled" + labels: 5, "fxgrace.queue.failed" + labels: 3, "fxgrace.queue.retried" + labels: 2,
 		"fxgrace.queue.dead_lettered" + labels: 1, "fxgrace.queue.in_flight" + labels: 1, "fxgrace.queue.publish_failed{}": 1,
 	}
-	for state := range strings.FieldsSeq("starting paused stalled failing stopping disabled") {
+	for state := range strings.FieldsSeq("starting paused stalled outage degraded failing stopping disabled") {
 		want["fxgrace.queue.consumer.status{consumer=billing,state="+state+",stream=ORDERS}"] = 0
 	}
 	want["fxgrace.queue.consumer.status{consumer=billing,state=consuming,stream=ORDERS}"] = 1

@@ -1,4 +1,4 @@
-package history
+package consume
 
 import (
 	"context"
@@ -15,13 +15,16 @@ func TestASuspectNeverRunsBesideAnotherHandler(t *testing.T) {
 		gate := newIsolation(DefaultTimers())
 		var inside atomic.Int64
 		var workers sync.WaitGroup
+		turn := make(chan struct{}, 1) // as blame.Process gives it
 		for seed := range uint64(16) {
 			workers.Go(func() {
 				random := rand.New(rand.NewPCG(seed, 0))
 				for range 200 {
 					leave, suspect := gate.leave, random.IntN(10) == 0
 					if suspect {
-						leave, _ = gate.enterAlone(nil)
+						turn <- struct{}{}
+						reopen := gate.enterAlone(nil)
+						leave = func() { reopen(); <-turn }
 					} else {
 						gate.enter(t.Context())
 					}
@@ -42,21 +45,18 @@ func TestSlowHandlersHoldOthersUpForALimitedTime(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		gate, began := newIsolation(DefaultTimers()), time.Now()
 		gate.enter(t.Context()) // never returns
-		leave, ok := gate.enterAlone(nil)
-		if waited := time.Since(began); !ok || waited != gate.timers.IsolationWait {
-			t.Errorf("the suspect waited %v, and entered: %v", waited, ok)
+		reopen := gate.enterAlone(nil)
+		if waited := time.Since(began); waited != gate.wait {
+			t.Errorf("the suspect waited %v", waited)
 		}
+		time.Sleep(time.Second)
 		gate.enter(t.Context())
-		if waited := time.Since(began); waited != gate.timers.IsolationWait+gate.timers.IsolationLimit {
+		if waited := time.Since(began); waited != gate.wait+gate.limit {
 			t.Errorf("the next handler waited until %v", waited)
 		}
-
-		gate.leave()
-		gate.leave()
-		if _, ok := gate.enterAlone(nil); ok {
-			t.Error("two suspects ran at once")
+		if time.Sleep(time.Hour); reopen() != gate.limit-time.Second {
+			t.Errorf("it held others up for %v", reopen())
 		}
-		leave()
 	})
 }
 
@@ -66,8 +66,8 @@ func TestWaitsForIsolationCanBeCancelled(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
 		gate.enter(ctx)
-		if _, ok := gate.enterAlone(ctx.Done()); ok || time.Since(began) != time.Second {
-			t.Errorf("after %v, a cancelled suspect entered: %v", time.Since(began), ok)
+		if heldUp := gate.enterAlone(ctx.Done())(); heldUp != 0 || time.Since(began) != time.Second {
+			t.Errorf("a cancelled suspect waited %v, and held others up for %v", time.Since(began), heldUp)
 		}
 		if !gate.enter(ctx) {
 			t.Error("a cancelled suspect keeps others out")
@@ -75,29 +75,9 @@ func TestWaitsForIsolationCanBeCancelled(t *testing.T) {
 		gate.leave()
 		gate.leave()
 
-		leave, _ := gate.enterAlone(nil)
-		defer leave()
+		defer gate.enterAlone(nil)()
 		if gate.enter(ctx) {
 			t.Error("a cancelled handler entered beside a suspect")
 		}
-	})
-}
-
-func TestSuspectsThatMakeProgressAllGetTheirTurn(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		gate := newIsolation(DefaultTimers())
-		var suspects sync.WaitGroup
-		for range 64 {
-			suspects.Go(func() {
-				leave, ok := gate.enterAlone(nil)
-				if !ok {
-					t.Error("a suspect gave up")
-					return
-				}
-				time.Sleep(gate.timers.IsolationWait / 3)
-				leave()
-			})
-		}
-		suspects.Wait()
 	})
 }
