@@ -17,19 +17,18 @@ import (
 // programs is the folder that holds the drill and the servers.
 type programs string
 
-// build compiles the drill, and the servers of these protocols.
-func (p programs) build(chosen []protocol) error {
-	packages := map[string]bool{"github.com/fxgrace/fxgrace/fxdrain/cmd/drill": true}
-	for _, proto := range chosen {
-		for _, srv := range proto.servers {
-			name, _, _ := strings.Cut(srv.command, " ")
-			packages["github.com/fxgrace/fxgrace/internal/bench/stops/"+name] = true
-		}
+// build compiles the drill and these servers, unless they are there already.
+func (p programs) build(servers ...server) error {
+	args := []string{"build", "-o", string(p), "github.com/fxgrace/fxgrace/fxdrain/cmd/drill"}
+	for _, srv := range servers {
+		args = append(args, "github.com/fxgrace/fxgrace/internal/bench/stops/"+srv.program)
 	}
-	cmd := exec.Command("go", slices.AppendSeq([]string{"build", "-o", string(p)}, maps.Keys(packages))...)
+	cmd := exec.Command("go", args...)
 	cmd.Stderr = os.Stderr
 	return cmd.Run()
 }
+
+func (p programs) path(name string) string { return filepath.Join(string(p), name) }
 
 // scenario is the drill's flags, and fxgrace's delay, which the peers ignore.
 type scenario struct{ flags, delay string }
@@ -43,18 +42,18 @@ type round struct {
 	Requests, Failed, Unsent, ExitCode int
 	Failures                           map[string]int
 	ExitedMs                           float64
+	SentAway                           struct{ Connections struct{ Most int } }
 }
 
 func (p programs) drill(s scenario, proto protocol, srv server, rounds int) ([]round, error) {
-	name, mode, _ := strings.Cut(srv.command, " ")
-	cmd := exec.Command(filepath.Join(string(p), "drill"), slices.Concat(strings.Fields(s.flags), proto.request,
-		[]string{"-protocol", proto.name, "-rounds", strconv.Itoa(rounds), "-live=", "-json", "--", filepath.Join(string(p), name), mode})...)
+	cmd := exec.Command(p.path("drill"), slices.Concat(strings.Fields(s.flags), proto.request,
+		[]string{"-protocol", proto.name, "-rounds", strconv.Itoa(rounds), "-live=", "-json", "--", p.path(srv.program), srv.mode})...)
 	cmd.Env = append(os.Environ(), "DRAIN_DELAY="+s.delay, "HTTP_ADDR=", "GRPC_ADDR=", "HTTP_UNENCRYPTED_HTTP2="+strconv.FormatBool(proto.name == "http2"))
 	var stderr strings.Builder
 	cmd.Stderr = &stderr
 	out, err := cmd.Output()
 	if err != nil && cmd.ProcessState.ExitCode() != 1 { // 1 is a result
-		return nil, fmt.Errorf("drill against %s on %s: %w\n%s", srv.command, proto.name, err, &stderr)
+		return nil, fmt.Errorf("drill against %s on %s: %w\n%s", srv.name, proto.name, err, &stderr)
 	}
 	var report struct{ Rounds []round }
 	return report.Rounds, json.Unmarshal(out, &report)
@@ -62,13 +61,13 @@ func (p programs) drill(s scenario, proto protocol, srv server, rounds int) ([]r
 
 func printHeader(title string) {
 	fmt.Printf("%s:\n\n", title)
-	fmt.Println("| protocol | server | stops | clean stops | requests after SIGTERM | failed | by kind | unsent | ms to exit |")
-	fmt.Println(strings.Repeat("| --- ", 9) + "|")
+	fmt.Println("| protocol | server | stops | clean stops | requests after SIGTERM | failed | by kind | unsent | most times that a client was sent away | ms to exit |")
+	fmt.Println(strings.Repeat("| --- ", 10) + "|")
 }
 
 // printRow counts a stop as clean if no request failed and the exit code was 0.
 func printRow(protocol, server string, rounds []round) {
-	var clean, requests, failed, unsent int
+	var clean, requests, failed, unsent, sentAway int
 	var exits measure.Sample
 	failures := map[string]int{}
 	for _, r := range rounds {
@@ -76,13 +75,24 @@ func printRow(protocol, server string, rounds []round) {
 			clean++
 		}
 		requests, failed, unsent, exits = requests+r.Requests, failed+r.Failed, unsent+r.Unsent, append(exits, r.ExitedMs)
+		sentAway = max(sentAway, r.SentAway.Connections.Most)
 		for kind, n := range r.Failures {
 			failures[kind] += n
 		}
 	}
-	var kinds []string
-	for _, kind := range slices.Sorted(maps.Keys(failures)) {
-		kinds = append(kinds, fmt.Sprintf("%d %s", failures[kind], kind))
+	most := "" // on HTTP/1.1 a response sends the client away, and the drill does not count those
+	if protocol != "http1" {
+		most = strconv.Itoa(sentAway)
 	}
-	fmt.Printf("| %s | %s | %d | %d | %d | %d | %s | %d | %s |\n", protocol, server, len(rounds), clean, requests, failed, strings.Join(kinds, ", "), unsent, exits)
+	fmt.Printf("| %s | %s | %d | %d | %d | %d | %s | %d | %s | %s |\n",
+		protocol, server, len(rounds), clean, requests, failed, list(failures, ", "), unsent, most, exits)
+}
+
+// list writes counts in the order of their names.
+func list(counts map[string]int, separator string) string {
+	var items []string
+	for _, name := range slices.Sorted(maps.Keys(counts)) {
+		items = append(items, fmt.Sprintf("%d %s", counts[name], name))
+	}
+	return strings.Join(items, separator)
 }

@@ -1,7 +1,13 @@
-// Stops runs the drill against fxgrace and its peers, and then against fxgrace
-// alone for many stops, on each protocol.
+// Stops counts what fails when a server is stopped under load. It prints three tables,
+// or those that are named:
 //
-//	go run -C internal/bench ./stops [-protocols http1,http2,grpc] [-rounds 10] [-stops 1000]
+//	go run -C internal/bench ./stops [flags] [peers] [clients] [thousand]
+//
+//	peers     the drill against fxgrace and its peers
+//	clients   Node's, Java's and grpc-js's clients against fxgrace and against sleep-then-stop
+//	thousand  the drill against fxgrace alone, for many stops
+//
+// The table of clients leaves out one that is not installed, and says how to install it.
 package main
 
 import (
@@ -16,7 +22,7 @@ import (
 )
 
 // server is a program and its argument.
-type server struct{ name, command string }
+type server struct{ name, program, mode string }
 
 // protocol is a kind of request, and the servers that take it. Ours is the first.
 type protocol struct {
@@ -26,16 +32,17 @@ type protocol struct {
 }
 
 var (
+	ours        = server{"fxgrace", "fxserver", "fxgrace"}
+	sleeper     = server{"fx, sleep 1 s, `Shutdown`", "fxserver", "sleep"}
+	oursGRPC    = server{"fxgrace", "grpcserver", "fxgrace"}
+	sleeperGRPC = server{"fx, sleep 1 s, `GracefulStop`", "grpcserver", "sleep"}
+
 	post      = []string{"-request", "POST /orders", "-body", `{"item":"tea"}`}
-	ours      = server{"fxgrace", "fxserver fxgrace"}
-	sleeper   = server{"fx, sleep 1 s, `Shutdown`", "fxserver sleep"}
+	place     = []string{"-request", "/shop.Orders/Place", "-body", "\x0a\x03tea"} // PlaceRequest{item: "tea"}
 	protocols = []protocol{
-		{"http1", post, []server{ours, sleeper, {"fx, `Shutdown`", "fxserver shutdown"}, {"go-zero", "gozero"}}},
+		{"http1", post, []server{ours, sleeper, {"fx, `Shutdown`", "fxserver", "shutdown"}, {"go-zero", "gozero", ""}}},
 		{"http2", post, []server{ours, sleeper}},
-		{
-			"grpc", []string{"-request", "/shop.Orders/Place", "-body", "\x0a\x03tea"}, // PlaceRequest{item: "tea"}
-			[]server{{"fxgrace", "grpcserver fxgrace"}, {"fx, sleep 1 s, `GracefulStop`", "grpcserver sleep"}},
-		},
+		{"grpc", place, []server{oursGRPC, sleeperGRPC}},
 	}
 )
 
@@ -51,89 +58,112 @@ var (
 	manyStops = scenario{flags: "-clients 12 -idle 0 -think 40ms -warmup 100ms -lag 1200ms", delay: "100ms"}
 )
 
+// bench is what the flags ask for.
+type bench struct {
+	programs
+	protocols                          []protocol
+	rounds, deploys, stops, sideBySide int
+}
+
+var tables = map[string]func(bench) error{"peers": bench.peers, "clients": bench.clients, "thousand": bench.thousand}
+
 func main() {
-	names := flag.String("protocols", "http1,http2,grpc", "the protocols to run")
-	rounds := flag.Int("rounds", 10, "stops of each server in each comparison")
-	stops := flag.Int("stops", 1000, "stops of fxgrace alone, on each protocol")
-	sideBySide := flag.Int("side-by-side", 16, "how many of those run at once")
+	b := bench{protocols: protocols}
+	flag.Func("protocols", "the `protocols` to run (default http1,http2,grpc)", b.choose)
+	flag.IntVar(&b.rounds, "rounds", 10, "peers: stops of each server in each comparison")
+	flag.IntVar(&b.deploys, "deploys", 30, "clients: stops of each server under each client")
+	flag.IntVar(&b.stops, "stops", 1000, "thousand: stops on each protocol")
+	flag.IntVar(&b.sideBySide, "side-by-side", 16, "thousand: how many stops run at once")
 	flag.Parse()
-	if err := run(*names, *rounds, *stops, max(*sideBySide, 1)); err != nil {
+	names := flag.Args()
+	if len(names) == 0 {
+		names = []string{"peers", "clients", "thousand"}
+	}
+	if err := b.run(names); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func run(names string, rounds, stops, sideBySide int) error {
-	chosen, err := choose(names)
-	if err != nil {
-		return err
+func (b *bench) choose(names string) error {
+	b.protocols = nil
+	for name := range strings.SplitSeq(names, ",") {
+		i := slices.IndexFunc(protocols, func(p protocol) bool { return p.name == strings.TrimSpace(name) })
+		if i < 0 {
+			return fmt.Errorf("%q is not http1, http2 or grpc", name)
+		}
+		b.protocols = append(b.protocols, protocols[i])
+	}
+	return nil
+}
+
+func (b bench) run(names []string) error {
+	if min(b.rounds, b.deploys, b.stops, b.sideBySide) < 1 {
+		return errors.New("-rounds, -deploys, -stops and -side-by-side must be at least 1; to leave a table out, name the others")
+	}
+	for _, name := range names {
+		if tables[name] == nil {
+			return fmt.Errorf("there is no table %q: name peers, clients or thousand, after any flags", name)
+		}
 	}
 	dir, err := os.MkdirTemp("", "stops")
 	if err != nil {
 		return err
 	}
 	defer os.RemoveAll(dir)
-	p := programs(dir)
-	if err := p.build(chosen); err != nil {
-		return err
-	}
-	if rounds > 0 {
-		for _, s := range comparisons {
-			if err := compare(p, s, chosen, rounds); err != nil {
-				return err
-			}
+	b.programs = programs(dir)
+	for _, name := range names {
+		if err := tables[name](b); err != nil {
+			return err
 		}
-	}
-	if stops > 0 {
-		return repeat(p, chosen, stops, min(sideBySide, stops))
 	}
 	return nil
 }
 
-func choose(names string) (chosen []protocol, err error) {
-	for name := range strings.SplitSeq(names, ",") {
-		i := slices.IndexFunc(protocols, func(p protocol) bool { return p.name == strings.TrimSpace(name) })
-		if i < 0 {
-			return nil, fmt.Errorf("-protocols: %q is not http1, http2 or grpc", name)
+// peers runs a protocol's servers side by side, so that noise hits all alike.
+func (b bench) peers() error {
+	for _, s := range comparisons {
+		printHeader(s.String())
+		for _, proto := range b.protocols {
+			if err := b.build(proto.servers...); err != nil {
+				return err
+			}
+			results, err := inParallel(len(proto.servers), func(i int) ([]round, error) { return b.drill(s, proto, proto.servers[i], b.rounds) })
+			if err != nil {
+				return err
+			}
+			for i, srv := range proto.servers {
+				printRow(proto.name, srv.name, results[i])
+			}
 		}
-		chosen = append(chosen, protocols[i])
+		fmt.Println()
 	}
-	return chosen, nil
+	return nil
 }
 
-// compare runs a protocol's servers side by side, so that noise hits all alike.
-func compare(p programs, s scenario, chosen []protocol, rounds int) error {
-	printHeader(s.String())
-	for _, proto := range chosen {
-		results, err := inParallel(len(proto.servers), func(i int) ([]round, error) { return p.drill(s, proto, proto.servers[i], rounds) })
+// thousand shares many stops of ours between several drills.
+func (b bench) thousand() error {
+	drills := min(b.sideBySide, b.stops)
+	printHeader(fmt.Sprintf("%v, %d side by side", manyStops, drills))
+	for _, proto := range b.protocols {
+		srv := proto.servers[0]
+		if err := b.build(srv); err != nil {
+			return err
+		}
+		results, err := inParallel(drills, func(i int) ([]round, error) { return b.drill(manyStops, proto, srv, (b.stops+i)/drills) })
 		if err != nil {
 			return err
 		}
-		for i, srv := range proto.servers {
-			printRow(proto.name, srv.name, results[i])
-		}
+		printRow(proto.name, srv.name, slices.Concat(results...))
 	}
 	fmt.Println()
 	return nil
 }
 
-// repeat shares many stops of ours between several drills.
-func repeat(p programs, chosen []protocol, stops, drills int) error {
-	printHeader(fmt.Sprintf("%v, %d side by side", manyStops, drills))
-	for _, proto := range chosen {
-		results, err := inParallel(drills, func(i int) ([]round, error) { return p.drill(manyStops, proto, proto.servers[0], (stops+i)/drills) })
-		if err != nil {
-			return err
-		}
-		printRow(proto.name, proto.servers[0].name, slices.Concat(results...))
-	}
-	return nil
-}
-
-func inParallel(n int, drill func(i int) ([]round, error)) ([][]round, error) {
-	results, errs := make([][]round, n), make([]error, n)
+func inParallel[T any](n int, run func(i int) (T, error)) ([]T, error) {
+	results, errs := make([]T, n), make([]error, n)
 	var wg sync.WaitGroup
 	for i := range n {
-		wg.Go(func() { results[i], errs[i] = drill(i) })
+		wg.Go(func() { results[i], errs[i] = run(i) })
 	}
 	wg.Wait()
 	return results, errors.Join(errs...)

@@ -1,4 +1,5 @@
-// Fxserver is an fx service that stops in one of three ways.
+// Fxserver is an fx service that stops in one of three ways. Each of them speaks
+// TLS if HTTP_TLS_CERT_FILE and HTTP_TLS_KEY_FILE are set.
 //
 //	fxserver fxgrace|shutdown|sleep
 package main
@@ -20,30 +21,43 @@ import (
 
 func main() {
 	fx.New(fx.NopLogger, map[string]fx.Option{
-		"fxgrace":  fx.Options(fxdrain.Module, fxhealth.Module, fxhttp.Module, fx.Provide(fxhttp.AsRoute(newOrders))),
+		"fxgrace":  graceful(),
 		"shutdown": plain(0),
 		"sleep":    plain(time.Second),
 	}[os.Args[1]]).Run()
 }
 
-func newOrders() fxhttp.Route {
-	return fxhttp.Route{Pattern: "POST /orders", Handler: http.HandlerFunc(work.Order)}
+func graceful() fx.Option {
+	route := func(pattern string, handler http.HandlerFunc) fx.Option {
+		return fx.Provide(fxhttp.AsRoute(func() fxhttp.Route { return fxhttp.Route{Pattern: pattern, Handler: handler} }))
+	}
+	announce := func(lc fx.Lifecycle, s *fxhttp.Server) { lc.Append(fx.StartHook(func() { work.Announce(s.Addr()) })) }
+	return fx.Options(fxdrain.Module, fxhealth.Module, fxhttp.Module, route("POST /orders", work.Order), route("POST /payments", work.Payment),
+		fx.Module("announce", fxdrain.In(fxdrain.Readiness), fx.Invoke(announce)))
 }
 
 // plain is the usual hook: Serve on start and Shutdown on stop.
 func plain(sleep time.Duration) fx.Option {
 	mux := http.NewServeMux()
 	mux.HandleFunc("POST /orders", work.Order)
+	mux.HandleFunc("POST /payments", work.Payment)
 	mux.HandleFunc("GET /health/ready", work.Ready)
 	srv := &http.Server{Handler: mux, Protocols: new(http.Protocols)}
 	srv.Protocols.SetHTTP1(true)
+	srv.Protocols.SetHTTP2(true)
 	srv.Protocols.SetUnencryptedHTTP2(true)
 	start := func() error {
 		ln, err := net.Listen("tcp", "127.0.0.1:"+os.Getenv("PORT"))
-		if err == nil {
+		if err != nil {
+			return err
+		}
+		if cert := os.Getenv("HTTP_TLS_CERT_FILE"); cert != "" {
+			go func() { _ = srv.ServeTLS(ln, cert, os.Getenv("HTTP_TLS_KEY_FILE")) }()
+		} else {
 			go func() { _ = srv.Serve(ln) }()
 		}
-		return err
+		work.Announce(ln.Addr())
+		return nil
 	}
 	stop := func(ctx context.Context) error {
 		time.Sleep(sleep)

@@ -22,11 +22,17 @@ import (
 )
 
 func main() {
-	register := func(s *fxgrpc.Server) { shoppb.RegisterOrdersServer(s, orders{}) }
 	fx.New(fx.NopLogger, map[string]fx.Option{
-		"fxgrace": fx.Options(fxdrain.Module, fxhealth.Module, fxgrpc.Module, fx.Invoke(register)),
+		"fxgrace": graceful(),
 		"sleep":   fx.Invoke(sleepThenStop),
 	}[os.Args[1]]).Run()
+}
+
+func graceful() fx.Option {
+	register := func(s *fxgrpc.Server) { shoppb.RegisterOrdersServer(s, orders{}) }
+	announce := func(lc fx.Lifecycle, s *fxgrpc.Server) { lc.Append(fx.StartHook(func() { work.Announce(s.Addr()) })) }
+	return fx.Options(fxdrain.Module, fxhealth.Module, fxgrpc.Module, fx.Invoke(register),
+		fx.Module("announce", fxdrain.In(fxdrain.Readiness), fx.Invoke(announce)))
 }
 
 type orders struct {
@@ -47,6 +53,7 @@ func sleepThenStop(lc fx.Lifecycle) {
 		ln, err := net.Listen("tcp", os.Getenv("GRPC_ADDR"))
 		if err == nil {
 			go func() { _ = server.Serve(ln) }()
+			work.Announce(ln.Addr())
 		}
 		return err
 	}
