@@ -50,10 +50,11 @@ type timers struct {
 	Broker  broker.Timers
 	History history.Timers
 	Consume consume.Timers
+	Letters letters.Timers
 }
 
 func defaultTimers() timers {
-	return timers{broker.DefaultTimers(), history.DefaultTimers(), consume.DefaultTimers()}
+	return timers{broker.DefaultTimers(), history.DefaultTimers(), consume.DefaultTimers(), letters.DefaultTimers()}
 }
 
 // newClient gives each internal package its share of the options. It reads the files that they name, and dials nothing.
@@ -79,8 +80,12 @@ func newClient(o Options, streams []Stream, seq *fxdrain.Sequence, tracing *hand
 		TraceSend: tracing.StartSend, Stopping: seq.Draining(), Fail: seq.Stop, Log: log, Timers: t.Broker,
 	})
 	report := seq.Counter("messages")
-	c.letters = letters.NewStore(c.link, letters.Config{Stream: o.DeadLetterStream, Domain: o.Domain, Timeout: o.PublishTimeout, Log: log})
-	c.replayer = letters.NewReplayer(c.letters, letters.ReplayConfig{Handler: c.handlerOf, Stopping: seq.Draining(), Unwind: seq.Unwind, Report: report})
+	lettersConfig := letters.Config{Stream: o.DeadLetterStream, Domain: o.Domain, Timeout: o.PublishTimeout, Log: log, Timers: t.Letters}
+	if !o.DisableHistory {
+		lettersConfig.History = new(history.SideStream(o.DeadLetterStream + "_HISTORY"))
+	}
+	c.letters = letters.NewStore(c.link, lettersConfig)
+	c.replayer = letters.NewReplayer(c.letters, letters.ReplayConfig{Consumer: c.consumerOf, Stopping: seq.Draining(), Unwind: seq.Unwind, Report: report})
 	c.group = consume.NewGroup(consume.Config{
 		Link: c.link, Letters: c.letters, Stop: seq, Report: report, ExitWhenHung: o.ExitWhenHung, Log: log, Timers: t.Consume,
 		History: history.New(c.link, history.Config{

@@ -9,7 +9,6 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/fxgrace/fxgrace/fxqueue/internal/consume"
-	"github.com/fxgrace/fxgrace/fxqueue/internal/handle"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/letters"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/subject"
 )
@@ -47,7 +46,7 @@ type Letter struct {
 	// Stream and Consumer say where the message failed, and Time when it became a letter.
 	Stream, Consumer string
 	Time             time.Time
-	// Error is why it was given up, and Attempts how often it had been delivered.
+	// Error is why it was given up, or why its last replay failed. Attempts is how often it had been delivered.
 	Error    string
 	Attempts int
 
@@ -95,7 +94,7 @@ type ReplayResult struct {
 	Failed int
 	// Incomplete letters were not run. They stay until they are discarded.
 	Incomplete int
-	// Skipped letters were taken by another replay or discard.
+	// Skipped letters were deleted meanwhile by another replay or discard.
 	Skipped int
 }
 
@@ -134,7 +133,8 @@ func (d *DeadLetters) Get(ctx context.Context, id string) (_ Letter, err error) 
 	return newLetter(l), nil
 }
 
-// Discard deletes a letter for good.
+// Discard deletes a letter for good. An incomplete one is [ErrLetterBusy] for as
+// long as its copy may still be finished, which is three minutes by default.
 func (d *DeadLetters) Discard(ctx context.Context, id string) (err error) {
 	defer annotate(&err, "discarding a dead letter")
 	return d.store.Discard(ctx, id)
@@ -149,16 +149,18 @@ func (d *DeadLetters) DiscardAll(ctx context.Context, filter LetterFilter) (disc
 }
 
 // Replay gives a letter to the handler of the app's consumer that it failed in,
-// and deletes it if that succeeds. If not, the letter stays as it is, and the
-// error holds the handler's. Replay is refused once a stop has begun.
+// and deletes it if that succeeds. If not, the letter stays, and the error holds
+// the handler's. Replay is refused with [ErrLetterBusy] while any replica is
+// running the letter, and is refused once a stop has begun.
 func (d *DeadLetters) Replay(ctx context.Context, id string) (err error) {
 	defer annotate(&err, "replaying a dead letter")
 	return d.replayer.Replay(ctx, id)
 }
 
 // ReplayAll is [DeadLetters.Replay] for each letter of one of the app's consumers,
-// one at a time and oldest first. The error counts the letters that failed and
-// holds the first failure. A stop ends it after the letter in hand.
+// oldest first, and as many at once as it has Workers. The error counts the letters
+// that failed and holds the first failure. A stop ends it after the letters in hand.
+// If it is cut short, the next call goes on after the last letter that failed.
 //
 // Nothing is published, so the stream's other consumers see no repeat. To replay
 // from a command that must take no new messages, set Options.DisableConsumers.
@@ -168,13 +170,33 @@ func (d *DeadLetters) ReplayAll(ctx context.Context, stream, consumer string) (r
 	return ReplayResult(counts), err
 }
 
-// handlerOf finds the handler for a replay.
-func (c *Client) handlerOf(stream, name string) (*handle.Handler, error) {
+// consumerOf finds the consumer for a replay.
+func (c *Client) consumerOf(stream, name string) (letters.Consumer, error) {
 	d, err := c.durableByArguments(stream, name)
 	if err != nil {
-		return nil, err
+		return letters.Consumer{}, err
 	}
-	return d.Handler, nil
+	return letters.Consumer{Handler: d.Handler, Workers: d.Workers}, nil
+}
+
+func placeOf(d *consume.Durable) letters.Place {
+	return letters.Place{Stream: d.Stream, Consumer: d.Name}
+}
+
+// countLetters asks the broker, for a metric. Without a prompt answer it returns nil,
+// and no error, which would cost the collection its other metrics.
+func (c *Client) countLetters(ctx context.Context) map[letters.Place]uint64 {
+	if len(c.durables) == 0 || !c.link.WasOpened() {
+		return nil
+	}
+	var places []letters.Place
+	for _, d := range c.durables {
+		places = append(places, placeOf(d))
+	}
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	counts, _ := c.letters.Count(ctx, places)
+	return counts
 }
 
 // durableByArguments is durable for names that an operator typed, and tells a malformed one from an unknown one.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net/http"
 	"reflect"
 	"strings"
 	"sync/atomic"
@@ -243,5 +244,26 @@ func TestALoggerThatPanicsCostsNoMessage(t *testing.T) {
 	a.stop()
 	if got := fmt.Sprint(runs.Load(), panics.Load(), b.stream("DEAD_LETTERS").State.Msgs, b.stream(historyStream).State.Msgs); got != "6 6 2 0" {
 		t.Errorf("runs, panics, letters, records left: %s", got)
+	}
+}
+
+func TestAKeyInAURLReachesNeitherTheLogNorTheLetter(t *testing.T) {
+	s, b := setup(t)
+	b.send(1)
+	closed := natstest.NewProxy(t, "").Addr()
+	a := start(t, s.URL(), consume(billing(func(ctx context.Context, _ *fxqueue.Message) error {
+		response, err := http.DefaultClient.Do(must(http.NewRequestWithContext(ctx, http.MethodGet, "http://"+closed+"/charge?api_key="+secret, nil)))
+		if err == nil {
+			err = response.Body.Close()
+		}
+		return fxqueue.Permanent(err)
+	})))
+	a.wantLogged("is now a dead letter", "error", "/charge?api_key=***")
+	stored := errors.New(a.letters("")[0].Error)
+	wantError(t, stored, "/charge?api_key=***")
+	for _, entry := range a.logs.All() {
+		if shown := fmt.Sprint(entry.ContextMap(), stored); strings.Contains(shown, secret) {
+			t.Errorf("the key shows in %s", shown)
+		}
 	}
 }

@@ -2,6 +2,7 @@ package fxqueue_test
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -11,7 +12,9 @@ import (
 	"runtime/debug"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -35,7 +38,7 @@ func (b *broker) storePart(sequence, part, parts int, body string) {
 
 // storeLetters stores whole letters whose data are the numbers from 0.
 func (b *broker) storeLetters(n int) {
-	must(b.CreateStream(b.t.Context(), deadLetters))
+	b.eventually("the stream is made", func(ctx context.Context) error { _, err := b.CreateStream(ctx, deadLetters); return err })
 	for i := range n {
 		must(b.PublishMsgAsync(format1Part(i+1, 1, 1, fmt.Sprint("NATS/1.0\r\n\r\n", i))))
 		if i%1000 == 999 || i == n-1 {
@@ -109,7 +112,9 @@ func TestEachLetterIsListedOnceHoweverItsPartsAndThePagesFall(t *testing.T) {
 
 func TestLettersThatCannotBeReplayedAreToldApartAndRemoved(t *testing.T) {
 	s, b := setup(t)
-	must(b.CreateStream(t.Context(), deadLetters))
+	forgetful := deadLetters
+	forgetful.Duplicates = 100 * time.Millisecond
+	must(b.CreateStream(t.Context(), forgetful))
 	b.storePart(1, 2, 2, "its first part was evicted")
 	b.storePart(2, 1, 2, "NATS/1.0\r\n\r\nits copy stopped halfway")
 	b.storePart(3, 1, 1, "NATS/1.0\r\n\r\nwhole")
@@ -118,7 +123,11 @@ func TestLettersThatCannotBeReplayedAreToldApartAndRemoved(t *testing.T) {
 	foreign.Header.Set("Fxgrace-Domain", "hub")
 	must(b.PublishMsg(t.Context(), foreign))
 	var l ledger
-	a := start(t, s.URL(), consume(billing(l.handle)))
+	a := start(t, s.URL(), consume(billing(l.handle)), timers(func(t *fxqueue.Timers) { t.Letters.Write = 0 }))
+	testkit.Until(t, "the stream has forgotten the parts' IDs", func() bool {
+		info := b.stream("DEAD_LETTERS")
+		return info.TimeStamp.Sub(info.State.LastTime) > forgetful.Duplicates
+	})
 	letters, c := a.client.DeadLetters(), a.console()
 
 	var states []fxqueue.LetterState
@@ -165,6 +174,24 @@ func TestAReplayRemovesTheSpareParts(t *testing.T) {
 				t.Errorf("result, handled, left, error: %s", got)
 			}
 		})
+	}
+}
+
+// Its writer may be about to store the last part and give up the message. Nothing is deleted, so no crash can lose it.
+func TestALetterThatMayStillBeWrittenIsNotDiscarded(t *testing.T) {
+	s, b := setup(t)
+	must(b.CreateStream(t.Context(), deadLetters))
+	b.storePart(1, 1, 2, "NATS/1.0\r\n\r\nan ")
+	a := start(t, s.URL())
+	c := a.console()
+	refusal := c.call("DELETE /dead-letters/"+a.letters("")[0].ID, 409).Error
+	if n := c.call("DELETE /dead-letters?state=incomplete", 200).Discarded; n != 0 || !strings.Contains(refusal, "can be discarded in") {
+		t.Errorf("%d were discarded, and the refusal is %q", n, refusal)
+	}
+	b.storePart(1, 2, 2, "order")
+	var l ledger
+	if a.wantReplayed(1, l.handle); fmt.Sprint(l.order) != "[an order]" {
+		t.Errorf("handled %v", l.order)
 	}
 }
 

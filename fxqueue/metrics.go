@@ -3,7 +3,6 @@ package fxqueue
 import (
 	"context"
 	"errors"
-	"time"
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
@@ -39,7 +38,7 @@ func observe(meter metric.Meter, c *Client) error {
 		pending = keep(meter.Int64ObservableGauge("fxgrace.queue.consumer.pending_acks",
 			about("Messages that are delivered and not acked, on all replicas, including those that wait for a retry."), unit))
 		stored = keep(meter.Int64ObservableGauge("fxgrace.queue.dead_letters.stored",
-			about("Dead letters in their stream. One that is split for its size counts once for each part."), unit))
+			about("Dead letters in their stream."), unit))
 	)
 	if err := errors.Join(errs...); err != nil {
 		return err
@@ -56,7 +55,7 @@ func observe(meter metric.Meter, c *Client) error {
 			observeRuns(s.Handler.Stats(), labels)
 			o.ObserveInt64(dropped, s.Dropped(), labels)
 		}
-		countParts := c.countLetterParts(ctx)
+		letterCounts := c.countLetters(ctx)
 		for _, d := range c.durables {
 			labels, stats, now := consumerLabels(d.Stream, d.Name), d.Stats(), c.statusOf(d)
 			observeRuns(d.Handler.Stats(), labels)
@@ -73,8 +72,8 @@ func observe(meter metric.Meter, c *Client) error {
 				o.ObserveInt64(lag, int64(now.Lag), labels)
 				o.ObserveInt64(pending, int64(now.PendingAcks), labels)
 			}
-			if countParts != nil {
-				o.ObserveInt64(stored, int64(countParts(d.Stream, d.Name)), labels)
+			if letterCounts != nil {
+				o.ObserveInt64(stored, int64(letterCounts[placeOf(d)]), labels)
 			}
 		}
 		return nil
@@ -84,16 +83,4 @@ func observe(meter metric.Meter, c *Client) error {
 
 func consumerLabels(stream, name string, more ...attribute.KeyValue) metric.ObserveOption {
 	return metric.WithAttributes(append(more, attribute.String("stream", stream), attribute.String("consumer", name))...)
-}
-
-// countLetterParts asks the broker. Without a prompt answer it returns nil, and no
-// error, which would cost the collection its other metrics.
-func (c *Client) countLetterParts(ctx context.Context) func(stream, consumer string) uint64 {
-	if len(c.durables) == 0 || !c.link.WasOpened() {
-		return nil
-	}
-	ctx, cancel := context.WithTimeout(ctx, time.Second)
-	defer cancel()
-	count, _ := c.letters.CountParts(ctx)
-	return count
 }

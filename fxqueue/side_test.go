@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -63,11 +64,19 @@ func TestTooFewReplicasThatCannotBeRaisedAreNamedUntilThatIsMended(t *testing.T)
 	cluster, b := setupCluster(t)
 	a := start(t, cluster.URL(), consumeAudit(), consume(billing(succeed)), declare(fxqueue.Stream{Config: deadLetters}))
 	a.wantLogged("fewer replicas", "reason", `"DEAD_LETTERS" has 1`, `"ORDERS" has 3`, "Stream.Update")
+	if audit, billing := a.client.Consumers()[0], a.client.Consumers()[1]; audit.State != fxqueue.StateConsuming ||
+		billing.State != fxqueue.StateDegraded || !strings.Contains(billing.Reason, "replicas") {
+		t.Errorf("the consumers are %+v and %+v", audit, billing)
+	}
+	a.awaitReady(true)
 
 	mended := deadLetters
 	mended.Replicas = 3
 	b.eventually("an operator raises it", func(ctx context.Context) error { _, err := b.UpdateStream(ctx, mended); return err })
 	a.awaitLog("enough replicas")
+	if billing := a.client.Consumers()[1]; billing.State != fxqueue.StateConsuming {
+		t.Errorf("the consumer is %+v", billing)
+	}
 }
 
 func TestLettersAreStoredInAnAccountThatRequiresMaxBytes(t *testing.T) {

@@ -21,6 +21,7 @@ const (
 	CodeTooManyStreams   jetstream.ErrorCode = 10027
 	CodeMessageTooLarge  jetstream.ErrorCode = 10054
 	CodeStoreFailed      jetstream.ErrorCode = 10077
+	CodeWriteInFlight    jetstream.ErrorCode = 10164 // a conditional publish met another on its subject
 	codeMaxBytesRequired jetstream.ErrorCode = 10113
 	codeMaxBytesTooLarge jetstream.ErrorCode = 10122
 )

@@ -183,9 +183,12 @@ func (l *Link) noStreamTakes(ctx context.Context, subject string) bool {
 	return errors.Is(err, jetstream.ErrStreamNotFound)
 }
 
-// StoreInDomain is Store, and takes only the word of a stream in the named domain.
+// StoreInDomain is Store, and takes only the word of a stream in the domain, if that has a name.
 // A publish crosses leaf connections, so another domain's stream may answer first.
 func (a API) StoreInDomain(ctx context.Context, msg *nats.Msg, domain string) (*jetstream.PubAck, error) {
+	if domain == "" {
+		return a.Store(ctx, msg)
+	}
 	return call(ctx, a, func(ctx context.Context) (*jetstream.PubAck, error) {
 		conn := a.link.conn
 		answers, err := conn.SubscribeSync(conn.NewInbox() + ".letter")

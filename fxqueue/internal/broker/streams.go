@@ -65,19 +65,17 @@ func (a API) StreamDomain(ctx context.Context, name string) (string, error) {
 	return answer.Domain, err
 }
 
-// CountBySubject returns how many messages a stream holds on each subject that matches filter.
-func (a API) CountBySubject(ctx context.Context, name, filter string) (map[string]uint64, error) {
-	return call(ctx, a, func(ctx context.Context) (map[string]uint64, error) {
-		stream, err := a.link.js.Stream(ctx, name)
-		if err != nil {
-			return nil, err
-		}
-		info, err := stream.Info(ctx, jetstream.WithSubjectFilter(filter))
-		if err != nil {
-			return nil, err
-		}
-		return info.State.Subjects, nil
+// Contents looks a stream up, with the number of messages on each subject that matches
+// filter, and if asked for, the sequences that were deleted between its first and last.
+func (a API) Contents(ctx context.Context, name, filter string, deleted bool) (jetstream.Stream, *jetstream.StreamInfo, error) {
+	stream, err := a.Stream(ctx, name)
+	if err != nil {
+		return nil, nil, err
+	}
+	info, err := call(ctx, a, func(ctx context.Context) (*jetstream.StreamInfo, error) {
+		return stream.Info(ctx, jetstream.WithSubjectFilter(filter), jetstream.WithDeletedDetails(deleted))
 	}, apiSubject("STREAM.INFO", name))
+	return stream, info, err
 }
 
 // GetMsg reads the message at a sequence, or with a subject in the options the first from there on.

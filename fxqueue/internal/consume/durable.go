@@ -34,6 +34,7 @@ type Durable struct {
 	// These do not change. Feed is exported for its Pause.
 	Stream, Name string
 	Handler      *handle.Handler
+	Workers      int
 	Feed         *pull.Feed
 
 	shared    *shared
@@ -47,7 +48,7 @@ type Durable struct {
 func (g *Group) AddDurable(config DurableConfig) *Durable {
 	s, stream, name := g.shared, config.Durable.Stream, config.Durable.Name
 	log := s.Log.With(zap.String("stream", stream), zap.String("consumer", name))
-	d := &Durable{Stream: stream, Name: name, Handler: config.Handler, shared: s, log: log, workers: newWorkers(s, config.Handler, config.Workers, log)}
+	d := &Durable{Stream: stream, Name: name, Handler: config.Handler, Workers: config.Workers, shared: s, log: log, workers: newWorkers(s, config.Handler, config.Workers, log)}
 
 	tracker := s.History.Track(history.Consumer{Stream: stream, Name: name, MaxAttempts: config.Retry.MaxAttempts})
 	d.Feed = pull.New(s.Link, pull.Config{

@@ -67,13 +67,19 @@ func (s *store) maintain(ctx context.Context, source string) {
 	}
 }
 
-func (s *store) open(ctx context.Context) (jetstream.Stream, error) {
-	name := s.config.Stream
-	stream, err := s.patient.EnsureSide(ctx, broker.SideStream{Source: s.source, BytesIfRequired: bytesIfRequired, Config: jetstream.StreamConfig{
+// SideStream describes the history's stream. The letters package keeps its notes on replays there too.
+func SideStream(name string) broker.SideStream {
+	return broker.SideStream{BytesIfRequired: bytesIfRequired, Config: jetstream.StreamConfig{
 		Name: name, Subjects: []string{name + ".>"}, MaxMsgsPerSubject: 1, MaxAge: maxAge,
 		// A full stream must refuse records. If it dropped old ones, their messages would be retried for ever.
 		Discard: jetstream.DiscardNew,
-	}})
+	}}
+}
+
+func (s *store) open(ctx context.Context) (jetstream.Stream, error) {
+	name, side := s.config.Stream, SideStream(s.config.Stream)
+	side.Source = s.source
+	stream, err := s.patient.EnsureSide(ctx, side)
 	if err != nil {
 		return nil, err
 	}

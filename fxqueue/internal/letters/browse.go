@@ -6,10 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
-	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/fxqueue/internal/subject"
 )
@@ -70,6 +69,7 @@ func (s *Store) List(ctx context.Context, filter Filter, after string, limit int
 	if err != nil {
 		return nil, "", err
 	}
+	s.showLatestErrors(ctx, page)
 	return page, next, nil
 }
 
@@ -79,7 +79,9 @@ func (s *Store) Get(ctx context.Context, id string) (Letter, error) {
 	if err != nil {
 		return l, err
 	}
-	return l.Read(ctx)
+	found := []Letter{l}
+	s.showLatestErrors(ctx, found)
+	return found[0].read(ctx)
 }
 
 // Discard deletes a letter for good.
@@ -108,13 +110,18 @@ func (s *Store) DiscardAll(ctx context.Context, filter Filter) (discarded int, e
 	return discarded, err
 }
 
+// discard leaves an incomplete letter alone while it may still be finished. JetStream has no
+// conditional deletion, and a writer that has stored the last part gives up the message.
 func (s *Store) discard(ctx context.Context, l Letter) error {
-	release, _ := s.claims.take(l.ID.Key)
-	if release == nil {
-		return ErrBusy
+	if l.writable > 0 {
+		return fmt.Errorf("%w: if its copy does not go on, it can be discarded in %v", ErrBusy, l.writable.Truncate(time.Second)+time.Second)
+	}
+	release, err := s.take(l)
+	if err != nil {
+		return err
 	}
 	defer release()
-	if err := l.Delete(ctx); err != nil {
+	if err := l.delete(ctx); err != nil {
 		return err
 	}
 	s.config.Log.Info("discarded a dead letter", l.fields()...)
@@ -129,7 +136,7 @@ func (s *Store) each(ctx context.Context, filter Filter, after string, visit fun
 	}
 	scanner, err := s.scanner(ctx)
 	if err == nil {
-		err = scanner.Each(ctx, &cursor, func(l Letter) (more bool, err error) {
+		err = scanner.each(ctx, &cursor, func(l Letter) (more bool, err error) {
 			if !filter.selects(l.State) {
 				return true, nil
 			}
@@ -154,45 +161,5 @@ func (s *Store) find(ctx context.Context, text string) (Letter, error) {
 	if err != nil {
 		return Letter{}, err
 	}
-	return scanner.Find(ctx, id)
-}
-
-// scanner reads the letters that are stored now.
-func (s *Store) scanner(ctx context.Context) (scanner Scanner, err error) {
-	stream, err := s.required.Stream(ctx, s.config.Stream)
-	if err == nil {
-		scanner.Stream, scanner.End = serverStream{s, stream}, stream.CachedInfo().State.LastSeq
-		scanner.Domain, err = s.domain(ctx)
-	}
-	if err != nil {
-		return scanner, fmt.Errorf("stream %q: %w", s.config.Stream, err)
-	}
-	return scanner, nil
-}
-
-// serverStream is the Stream on the server.
-type serverStream struct {
-	store  *Store
-	stream jetstream.Stream
-}
-
-func (s serverStream) Get(ctx context.Context, sequence uint64, options ...jetstream.GetMsgOpt) (*jetstream.RawStreamMsg, error) {
-	return s.store.required.GetMsg(ctx, s.stream, sequence, options...)
-}
-
-func (s serverStream) Put(ctx context.Context, part *nats.Msg) error {
-	_, err := s.store.publish(ctx, part)
-	return err
-}
-
-func (s serverStream) Delete(ctx context.Context, sequence uint64) error {
-	return s.store.required.DeleteMsg(ctx, s.stream, sequence)
-}
-
-// fields names the letter in a log record.
-func (l Letter) fields() []zap.Field {
-	return []zap.Field{
-		zap.String("stream", l.Stream), zap.String("consumer", l.Consumer), zap.String("letter", l.ID.String()),
-		zap.String("subject", l.Subject), zap.Uint64("sequence", l.Sequence),
-	}
+	return scanner.find(ctx, id)
 }

@@ -60,9 +60,7 @@ func (m Message) Split(subject, domain string, maxSize int) []*nats.Msg {
 	bodies := slices.Collect(slices.Chunk(m.Original, max(maxSize/2, 1)))
 	// The same on every attempt, so that the stream drops a second copy.
 	name := fmt.Sprintf("%s.%s.%d.%d", m.Stream, m.Consumer, m.Sequence, m.Stored)
-	text := redact.Error(m.Cause).Error()
-	text = strings.ToValidUTF8(text[:min(len(text), maxErrorText, maxSize/8)], "")
-	text = strings.Join(strings.FieldsFunc(text, func(r rune) bool { return unicode.IsSpace(r) || unicode.IsControl(r) }), " ")
+	text := errorText(m.Cause, min(maxErrorText, maxSize/8))
 
 	parts := make([]*nats.Msg, len(bodies))
 	for i, body := range bodies {
@@ -88,6 +86,13 @@ func (m Message) Split(subject, domain string, maxSize int) []*nats.Msg {
 		parts[i] = &nats.Msg{Subject: subject, Data: body, Header: header}
 	}
 	return parts
+}
+
+// errorText puts an error on one line of at most limit bytes, without its secrets.
+func errorText(err error, limit int) string {
+	text := redact.Error(err).Error()
+	text = strings.ToValidUTF8(text[:min(len(text), limit)], "")
+	return strings.Join(strings.FieldsFunc(text, func(r rune) bool { return unicode.IsSpace(r) || unicode.IsControl(r) }), " ")
 }
 
 // AppendOriginal writes a message as NATS does: headers, an empty line, data.

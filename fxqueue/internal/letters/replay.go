@@ -1,11 +1,9 @@
 package letters
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -30,13 +28,16 @@ func (e ReplayError) Unwrap() error { return e.error }
 
 func notReplayable(l Letter) error { return ReplayError{errors.New(l.Problem)} }
 
-// Result is fxqueue.ReplayResult, which documents it.
-type Result struct{ Replayed, Failed, Incomplete, Skipped int }
+// Consumer is what a replay needs of one of the app's consumers.
+type Consumer struct {
+	Handler *handle.Handler
+	Workers int
+}
 
 // ReplayConfig describes a Replayer. Every field must be set.
 type ReplayConfig struct {
-	// Handler returns the handler of one of the app's consumers, or says why there is none.
-	Handler func(stream, consumer string) (*handle.Handler, error)
+	// Consumer finds one of the app's consumers, or says why there is none.
+	Consumer func(stream, name string) (Consumer, error)
 	// Stopping is closed when the app's stop begins. No letter is begun after that.
 	Stopping <-chan struct{}
 	// Unwind is how long a handler has to return once the work deadline has cancelled it.
@@ -55,9 +56,9 @@ type Replayer struct {
 	config ReplayConfig
 	log    *zap.Logger
 
-	running atomic.Int64    // calls of Replay and ReplayAll
-	ctx     context.Context // ends if the work deadline passes while they run
-	cancel  context.CancelCauseFunc
+	calls, handlers atomic.Int64    // that are running
+	ctx             context.Context // ends if the work deadline passes while they run
+	cancel          context.CancelCauseFunc
 }
 
 // NewReplayer returns a replayer of the store's letters.
@@ -75,130 +76,96 @@ func (r *Replayer) Replay(ctx context.Context, id string) error {
 	if l.State != Complete {
 		return notReplayable(l)
 	}
-	h, err := r.config.Handler(l.Stream, l.Consumer)
+	call, err := r.begin(ctx, l.Stream, l.Consumer)
 	if err != nil {
 		return err
 	}
-	// Counted first, so that Drain sees every call that did not see the stop.
-	r.running.Add(1)
-	defer r.running.Add(-1)
+	defer r.calls.Add(-1)
+	return call.one(ctx, l)
+}
+
+// replay is one call of Replay or ReplayAll.
+type replay struct {
+	*Replayer
+	Consumer
+	notes notes
+}
+
+// begin counts a call in. That comes before any look at Stopping, so that Drain sees every call that did not see the stop.
+func (r *Replayer) begin(ctx context.Context, stream, name string) (call replay, err error) {
+	call.Replayer = r
+	if call.Consumer, err = r.config.Consumer(stream, name); err != nil {
+		return call, err
+	}
+	if call.notes, err = r.store.openNotes(ctx, stream); err == nil {
+		r.calls.Add(1)
+	}
+	return call, err
+}
+
+// one claims a letter, handles it, and deletes it if that succeeds.
+func (r replay) one(ctx context.Context, l Letter) error {
 	if event.Fired(r.config.Stopping) {
 		return ErrStopping
 	}
-	release, _ := r.store.claims.take(l.ID.Key)
-	if release == nil {
-		return ErrBusy
-	}
-	defer release()
-	return r.run(ctx, h, l)
-}
-
-// ReplayAll is Replay for each letter of a consumer, one at a time and oldest first.
-// The error is what ended it early, or else counts the letters that failed.
-func (r *Replayer) ReplayAll(ctx context.Context, stream, consumer string) (result Result, err error) {
-	h, err := r.config.Handler(stream, consumer)
-	if err != nil {
-		return result, err
-	}
-	r.running.Add(1)
-	defer r.running.Add(-1)
-	var failure error // the first
-	// A message that was copied twice can leave spare parts, which look like an incomplete letter with the same key.
-	replayedSplit := map[uint64]bool{}
-	visit := func(l Letter) (more bool, err error) {
-		if event.Fired(r.config.Stopping) {
-			return false, ErrStopping
-		}
-		if l.State == Incomplete {
-			if !replayedSplit[l.ID.Key] || l.Delete(ctx) != nil {
-				result.Incomplete++
-			}
-			return true, nil
-		}
-		switch err := r.runInTurn(ctx, h, l); {
-		case err == nil:
-			result.Replayed++
-			if l.IsSplit() {
-				replayedSplit[l.ID.Key] = true
-			}
-		case errors.As(err, new(ReplayError)):
-			result.Failed++
-			failure = cmp.Or(failure, fmt.Errorf("at sequence %d: %w", l.ID.First, err))
-		case errors.Is(err, ErrBusy), errors.Is(err, ErrNotFound):
-			result.Skipped++
-		default:
-			return false, err
-		}
-		return true, nil
-	}
-
-	// A quarantined letter may still crash the process, so it must not come before the others.
-	// Incomplete letters, which the scan gives last, stay behind it.
-	var last []Letter
-	err = r.store.each(ctx, Filter{Stream: stream, Consumer: consumer}, "", func(l Letter, _ *Cursor) (more bool, err error) {
-		if l.State == Incomplete || l.State == Complete && strings.HasPrefix(l.Error, Quarantined) {
-			last = append(last, l)
-			return true, nil
-		}
-		return visit(l)
-	})
-	for ; err == nil && len(last) > 0; last = last[1:] {
-		_, err = visit(last[0])
-	}
-	if err == nil && failure != nil {
-		err = fmt.Errorf("%d of the letters failed, and can be replayed again: %w", result.Failed, failure)
-	}
-	return result, err
-}
-
-// runInTurn leaves a busy letter to whoever has it, and waits for them, so that
-// two replays at once still handle the letters in order.
-func (r *Replayer) runInTurn(ctx context.Context, h *handle.Handler, l Letter) error {
-	release, released := r.store.claims.take(l.ID.Key)
-	if release != nil {
-		defer release()
-		return r.run(ctx, h, l)
-	}
-	select {
-	case <-released:
-		return ErrBusy
-	case <-r.ctx.Done():
-		return ErrStopping
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
-// run handles a letter that the caller has claimed, and deletes it if that succeeds.
-func (r *Replayer) run(ctx context.Context, h *handle.Handler, l Letter) error {
-	l, err := l.Read(ctx)
+	release, err := r.store.take(l)
 	if err != nil {
 		return err
 	}
-	if l.State != Complete {
+	defer release()
+	claim, err := r.notes.claim(ctx, l)
+	if err != nil {
+		return err
+	}
+	defer claim.release(ctx)
+	// Only now is it sure that no other replay has deleted it since the scan.
+	if l, err = l.read(ctx); err != nil {
+		return err
+	} else if l.State != Complete {
 		return notReplayable(l)
 	}
+
+	result := r.run(ctx, l, claim)
+	fields := append(l.fields(), fxdrain.LogContext(result.Context))
+	if result.Err != nil {
+		if ctx.Err() == nil && r.ctx.Err() == nil { // or the error says nothing of the letter
+			claim.Error = errorText(result.Err, maxErrorText)
+		}
+		r.log.Warn("a replayed message failed, and stays a dead letter", append(fields, zap.Error(redact.Error(result.Err)), usercode.Stack(result.Err))...)
+		return ReplayError{result.Err}
+	}
+	claim.Error = ""
+	if err := l.delete(ctx); err != nil {
+		return fmt.Errorf("letter %s was handled, but is still stored: discard it, or it is replayed again: %w", l.ID, err)
+	}
+	r.log.Info("replayed a dead letter", fields...)
+	return nil
+}
+
+// run renews the claim until the handler returns, and cancels the handler if it cannot.
+func (r replay) run(ctx context.Context, l Letter, claim *claim) handle.Result {
+	r.handlers.Add(1)
+	defer r.handlers.Add(-1)
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer context.AfterFunc(r.ctx, func() { cancel(fxdrain.ErrDeadline) })()
 
 	// A goroutine of its own, which the handler may end with runtime.Goexit.
 	outcome := make(chan handle.Result, 1)
-	go handleLetter(ctx, h, l, outcome)
-	result := <-outcome
-	if event.Fired(r.config.Stopping) && r.ctx.Err() == nil {
-		r.config.Report.AddFinished(1)
+	go handleLetter(ctx, r.Handler, l, outcome)
+	for {
+		select {
+		case result := <-outcome:
+			if event.Fired(r.config.Stopping) && r.ctx.Err() == nil {
+				r.config.Report.AddFinished(1)
+			}
+			return result
+		case <-time.After(r.store.config.Timers.Renew):
+			if err := claim.renew(ctx); err != nil {
+				cancel(err)
+			}
+		}
 	}
-	fields := append(l.fields(), fxdrain.LogContext(result.Context))
-	if result.Err != nil {
-		r.log.Warn("a replayed message failed, and stays a dead letter", append(fields, zap.Error(redact.Error(result.Err)), usercode.Stack(result.Err))...)
-		return ReplayError{result.Err}
-	}
-	if err := l.Delete(ctx); err != nil {
-		return fmt.Errorf("letter %s was handled, but is still stored: discard it, or it is replayed again: %w", l.ID, err)
-	}
-	r.log.Info("replayed a dead letter", fields...)
-	return nil
 }
 
 // handleLetter has a name so that Drain can find its stack.
@@ -212,11 +179,11 @@ func handleLetter(ctx context.Context, h *handle.Handler, l Letter, outcome chan
 
 // Drain waits for the replays that are running, and cancels them when ctx ends.
 func (r *Replayer) Drain(ctx context.Context) error {
-	idle := func() bool { return r.running.Load() == 0 }
+	idle := func() bool { return r.calls.Load() == 0 }
 	if wait.Until(ctx, idle) {
 		return nil
 	}
-	cut := int(r.running.Load())
+	cut := int(max(r.calls.Load(), r.handlers.Load()))
 	if cut == 0 {
 		return nil
 	}

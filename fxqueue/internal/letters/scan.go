@@ -7,40 +7,56 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/fxgrace/fxgrace/fxqueue/internal/broker"
 )
 
-// Scanner finds letters by reading a stream in order, one part at a time.
-type Scanner struct {
-	Stream Stream
-	// End is the last sequence to read, so that new letters cannot keep a scan going.
-	End uint64
-	// Domain is the stream's JetStream domain. Letters that name another are foreign.
-	Domain string
+// scanner finds letters by reading the stream in order, one part at a time. It ends
+// where the stream did when it was looked up, so that new letters cannot keep it going.
+type scanner struct {
+	api    broker.API
+	stream jetstream.Stream
+	domain string        // the stream's; letters that name another are foreign
+	write  time.Duration // Timers.Write
 }
 
-// Visitor is given each letter of a scan.
-type Visitor func(Letter) (more bool, err error)
+// scanner reads the letters that are stored now.
+func (s *Store) scanner(ctx context.Context) (scanner, error) {
+	stream, err := s.required.Stream(ctx, s.config.Stream)
+	var domain string
+	if err == nil {
+		domain, err = s.domain(ctx)
+	}
+	if err != nil {
+		return scanner{}, fmt.Errorf("stream %q: %w", s.config.Stream, err)
+	}
+	return scanner{s.required, stream, domain, s.config.Timers.Write}, nil
+}
 
-// Each visits the letters after the cursor, and moves the cursor past each before
+// visitor is given each letter of a scan.
+type visitor func(Letter) (more bool, err error)
+
+// each visits the letters after the cursor, and moves the cursor past each before
 // its visit. A letter comes when its last part does. Only the end of the stream
 // shows that a letter is incomplete, so those come last.
-func (s Scanner) Each(ctx context.Context, c *Cursor, visit Visitor) error {
+func (s scanner) each(ctx context.Context, c *Cursor, visit visitor) error {
 	if c.Open == nil {
 		c.Open = map[uint64][]partRef{}
 	}
-	for c.Next <= s.End {
-		part, err := s.Stream.Get(ctx, c.Next, jetstream.WithGetMsgSubject(c.Subject))
-		if errors.Is(err, jetstream.ErrMsgNotFound) || err == nil && part.Sequence > s.End {
-			c.Next = s.End + 1
+	for end := s.stream.CachedInfo().State.LastSeq; c.Next <= end; {
+		part, err := s.api.GetMsg(ctx, s.stream, c.Next, jetstream.WithGetMsgSubject(c.Subject))
+		if errors.Is(err, jetstream.ErrMsgNotFound) || err == nil && part.Sequence > end {
+			c.Next = end + 1
 			break
 		} else if err != nil {
 			return err
 		}
 		c.Next = part.Sequence + 1
 		if parts := c.add(part); parts != nil {
-			if more, err := visit(s.describe(part, parts, c.Next)); !more || err != nil {
+			if more, err := visit(s.describe(part, parts)); !more || err != nil {
 				return err
 			}
 		}
@@ -65,48 +81,51 @@ func (c *Cursor) add(part *jetstream.RawStreamMsg) []partRef {
 	return parts
 }
 
-func (s Scanner) eachIncomplete(ctx context.Context, c *Cursor, visit Visitor) error {
+func (s scanner) eachIncomplete(ctx context.Context, c *Cursor, visit visitor) error {
 	oldestFirst := func(a, b uint64) int { return cmp.Compare(c.Open[a][0].Sequence, c.Open[b][0].Sequence) }
 	for _, key := range slices.SortedFunc(maps.Keys(c.Open), oldestFirst) {
 		parts := c.Open[key]
 		delete(c.Open, key)
-		latest, err := fetch(ctx, s.Stream, parts[len(parts)-1].Sequence, key)
+		latest, err := s.fetch(ctx, parts[len(parts)-1].Sequence, key)
 		if errors.Is(err, ErrNotFound) {
 			continue
 		} else if err != nil {
 			return err
 		}
-		if more, err := visit(s.describe(latest, parts, c.Next)); !more || err != nil {
+		if more, err := visit(s.describe(latest, parts)); !more || err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (s Scanner) describe(latest *jetstream.RawStreamMsg, parts []partRef, seenTo uint64) Letter {
+func (s scanner) describe(latest *jetstream.RawStreamMsg, parts []partRef) Letter {
 	_, l, err := parsePart(latest)
-	l.stream, l.storedOn, l.parts, l.seenTo = s.Stream, latest.Subject, parts, seenTo
+	l.scanner, l.parts = s, parts
 	l.ID = ID{First: parts[0].Sequence, Key: letterKey(latest), incomplete: err == nil && wholeCopy(parts) == nil}
 	switch domain := latest.Header.Get(headerDomain); {
-	case domain != "" && domain != s.Domain:
+	case domain != "" && domain != s.domain:
 		l.State, l.Problem = Foreign, fmt.Sprintf("this is a copy of a letter of the JetStream domain %q, and can be replayed only there", domain)
 	case err != nil:
 		l.State, l.Problem = Unreadable, err.Error()
 	case l.ID.incomplete:
 		l.State, l.Problem = Incomplete, incompleteProblem
+		// A writer counts on a part that is there already only if the stream calls it a duplicate.
+		info := s.stream.CachedInfo()
+		l.writable = latest.Time.Add(info.Config.Duplicates + s.write).Sub(info.TimeStamp)
 	default:
 		l.State = Complete
 	}
 	return l
 }
 
-// Find returns the letter with that ID, or ErrNotFound.
-func (s Scanner) Find(ctx context.Context, id ID) (found Letter, err error) {
-	first, err := fetch(ctx, s.Stream, id.First, id.Key)
+// find returns the letter with that ID, or ErrNotFound.
+func (s scanner) find(ctx context.Context, id ID) (found Letter, err error) {
+	first, err := s.fetch(ctx, id.First, id.Key)
 	if err != nil {
 		return Letter{}, err
 	}
-	err = s.Each(ctx, &Cursor{Subject: first.Subject, Next: id.First}, func(l Letter) (more bool, err error) {
+	err = s.each(ctx, &Cursor{Subject: first.Subject, Next: id.First}, func(l Letter) (more bool, err error) {
 		found = l
 		return l.ID.First != id.First, nil
 	})
@@ -114,4 +133,13 @@ func (s Scanner) Find(ctx context.Context, id ID) (found Letter, err error) {
 		return Letter{}, ErrNotFound
 	}
 	return found, err
+}
+
+// fetch returns the part at sequence, if it is one of the letter with that key.
+func (s scanner) fetch(ctx context.Context, sequence, key uint64) (*jetstream.RawStreamMsg, error) {
+	part, err := s.api.GetMsg(ctx, s.stream, sequence)
+	if errors.Is(err, jetstream.ErrMsgNotFound) || err == nil && letterKey(part) != key {
+		return nil, ErrNotFound
+	}
+	return part, err
 }

@@ -32,7 +32,25 @@ type Config struct {
 	Domain string
 	// Timeout bounds the storing of one letter, and each call of a scan.
 	Timeout time.Duration
+	// History describes the stream that keeps the notes on replays. It is nil if the app has none.
+	History *broker.SideStream
 	Log     *zap.Logger
+	Timers  Timers
+}
+
+// Timers are the package's fixed waits. Only tests change them.
+type Timers struct {
+	// Write bounds the storing of a letter whatever Config.Timeout is, so that other apps can count on it.
+	Write time.Duration
+	// Lease is how long a claim on a letter lasts, and Renew how often its holder renews it.
+	Lease, Renew time.Duration
+	// Busy is how often a bulk replay asks for a letter that another call has.
+	Busy time.Duration
+}
+
+// DefaultTimers returns the timers of a real app.
+func DefaultTimers() Timers {
+	return Timers{Write: time.Minute, Lease: 30 * time.Second, Renew: 10 * time.Second, Busy: 100 * time.Millisecond}
 }
 
 // Store keeps the dead letters of all consumers in one stream. Writing needs only
@@ -48,7 +66,9 @@ type Store struct {
 
 	prepared       sync.Once
 	room           roomWarnings
-	claims         claims
+	census         census
+	taken          sync.Map // the keys of the letters that calls in this process have
+	warnedOfNotes  atomic.Bool
 	reportedDomain atomic.Pointer[string] // nil until the stream has been asked
 }
 
@@ -99,7 +119,7 @@ func mayNotLook(err error) bool { return broker.IsDenied(err) && !errors.Is(err,
 // Put returns nil once the whole of m is stored as a dead letter. It may be
 // called again for the same message, and then stores no second letter.
 func (s *Store) Put(ctx context.Context, m Message) error {
-	ctx, cancel := context.WithTimeout(ctx, s.config.Timeout)
+	ctx, cancel := context.WithTimeout(ctx, min(s.config.Timeout, s.config.Timers.Write))
 	defer cancel()
 	// A user who may not look at the stream gets none, and publishes without knowing its limits.
 	stream, err := s.ensure(ctx, s.optional, m.Stream)
@@ -138,7 +158,7 @@ func (s *Store) putParts(ctx context.Context, stream jetstream.Stream, parts []*
 		return nil
 	}
 	// Later parts can push the first out of a full stream, and an operator can
-	// discard it as incomplete. The caller is about to give up the original.
+	// purge it. The caller is about to give up the original.
 	switch err := s.confirmStored(ctx, stream, oldest); {
 	case errors.Is(err, jetstream.ErrMsgNotFound):
 		return errors.New("the letter's first part was removed before its last was stored: raise the stream's limits")
@@ -176,11 +196,7 @@ func (s *Store) confirmStored(ctx context.Context, stream jetstream.Stream, sequ
 }
 
 func (s *Store) publish(ctx context.Context, part *nats.Msg) (*jetstream.PubAck, error) {
-	domain := part.Header.Get(headerDomain)
-	if domain == "" {
-		return s.required.Store(ctx, part)
-	}
-	ack, err := s.required.StoreInDomain(ctx, part, domain)
+	ack, err := s.required.StoreInDomain(ctx, part, part.Header.Get(headerDomain))
 	if err != nil {
 		s.reportedDomain.Store(nil) // it may have been renamed
 	}
@@ -216,13 +232,4 @@ func (s *Store) explain(err error) error {
 		return err // which names the stream
 	}
 	return fmt.Errorf("stream %q: %w", s.config.Stream, broker.ExplainFull(err))
-}
-
-// CountParts asks the server once, and returns a function that gives the number of stored parts for any consumer.
-func (s *Store) CountParts(ctx context.Context) (func(stream, consumer string) uint64, error) {
-	bySubject, err := s.once.CountBySubject(ctx, s.config.Stream, s.subject("", ""))
-	if err != nil && !errors.Is(err, jetstream.ErrStreamNotFound) {
-		return nil, err
-	}
-	return func(stream, consumer string) uint64 { return bySubject[s.subject(stream, consumer)] }, nil
 }
