@@ -44,16 +44,19 @@ type store struct {
 
 // openDatabase's hook names no phase, so it is a resource: the pool closes after the last
 // request and message, and after the outbox, which depends on it, has been flushed.
-func openDatabase(lc fx.Lifecycle, cfg config) (db *sql.DB, err error) {
-	if cfg.DatabaseURL != "" {
-		db, err = openPostgres(cfg.DatabaseURL)
-	} else {
-		db, err = openSQLite(cfg.DataDir)
-	}
+func openDatabase(lc fx.Lifecycle, cfg config) (*sql.DB, error) {
+	db, err := cfg.openPool()
 	if err == nil {
 		lc.Append(fx.StopHook(db.Close))
 	}
 	return db, err
+}
+
+func (cfg config) openPool() (*sql.DB, error) {
+	if cfg.DatabaseURL != "" {
+		return openPostgres(cfg.DatabaseURL)
+	}
+	return openSQLite(cfg.DataDir)
 }
 
 // newStore migrates before the first request or message.
@@ -92,8 +95,9 @@ func openSQLite(dir string) (*sql.DB, error) {
 	return db, nil
 }
 
-func newStoreCheck(s *store) fxhealth.Check {
-	return fxhealth.Check{Name: databaseCheck, Run: s.db.PingContext}
+// newStoreCheck stays up while slow queries fill the pool: a busy database is not a dead one.
+func newStoreCheck(s *store, cfg config) fxhealth.Check {
+	return fxhealth.Check{Name: databaseCheck, Run: fxhealth.PingSQL(s.db, cfg.openPool)}
 }
 
 // save stores an order and its event in one transaction, so that a crash leaves both or neither.

@@ -16,7 +16,7 @@ import (
 
 func Example() {
 	newPoolCheck := func() fxhealth.Check {
-		return fxhealth.Check{Name: "postgres", Run: func(context.Context) error { return nil }} // pool.Ping
+		return fxhealth.Check{Name: "postgres", Run: func(context.Context) error { return nil }}
 	}
 	var probes *fxhealth.Probes
 	app := fx.New(

@@ -24,6 +24,7 @@ const root = "../../.."
 var known = strings.Fields(`
 	bytes context crypto/tls database/sql encoding/json errors expvar fmt io log net net/http os strings testing time
 	github.com/coder/websocket github.com/go-chi/chi/v5 github.com/go-chi/chi/v5/middleware
+	github.com/jackc/pgx/v5 github.com/jackc/pgx/v5/pgconn github.com/jackc/pgx/v5/pgxpool
 	github.com/nats-io/nats.go github.com/nats-io/nats.go/jetstream
 	go.opentelemetry.io/otel/metric go.uber.org/fx go.uber.org/fx/fxevent go.uber.org/fx/fxtest go.uber.org/zap
 	github.com/fxgrace/fxgrace/fxdrain github.com/fxgrace/fxgrace/fxdrain/draintest
