@@ -25,8 +25,6 @@ type config struct {
 	AdminToken string `env:"ADMIN_TOKEN"`
 	// RetentionDays is how long an order is kept. Zero is for ever.
 	RetentionDays uint16 `env:"RETENTION_DAYS"`
-	// Adaptive is fxhttp's own setting, with another default.
-	Adaptive bool `env:"HTTP_ADAPTIVE" envDefault:"true"`
 	// ReportTime stands for the work that makes a real report slow.
 	ReportTime time.Duration `env:"REPORT_TIME" envDefault:"2s"`
 }

@@ -63,7 +63,6 @@ func service(cfg config) fx.Option {
 			// Below the 15 s between the end of the delay and the work deadline, so
 			// that a request accepted late in a stop still has all its time.
 			o.RequestTimeout = min(o.RequestTimeout, 12*time.Second)
-			o.Adaptive = cfg.Adaptive
 			return o
 		}),
 	)

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
+	"github.com/fxgrace/fxgrace/internal/limiter"
 	"github.com/fxgrace/fxgrace/internal/serve"
 )
 
@@ -22,12 +23,14 @@ type calls struct {
 	draining <-chan struct{}
 	counter  *fxdrain.Counter
 	refusals serve.Throttle
+	limiter  *limiter.Limiter // nil unless Options.Adaptive
 
 	running   sync.WaitGroup // the handlers' goroutines
 	cancelled chan struct{}  // closed at the work deadline
 
 	// Written only before the server starts, under mu.
 	methods  map[string]*serve.Endpoint
+	adaptive map[*serve.Endpoint]*limiter.Route
 	declared []string
 
 	// mu is held while a slot is taken or freed, so that abandon sees each call either
@@ -46,6 +49,9 @@ func newCalls(o Options, seq *fxdrain.Sequence, log *zap.Logger) *calls {
 		unary: serve.Slots{Limit: o.MaxInFlight}, streams: serve.Slots{Limit: o.MaxStreams},
 	}
 	c.methods = map[string]*serve.Endpoint{unknownMethod: {Name: unknownMethod, Shared: &c.streams}}
+	if o.Adaptive {
+		c.limiter, c.adaptive = serve.NewLimiter(log, "method"), map[*serve.Endpoint]*limiter.Route{}
+	}
 	return c
 }
 
@@ -60,7 +66,10 @@ func (c *calls) declare(desc *grpc.ServiceDesc) {
 	c.declared = append(c.declared, desc.ServiceName)
 	add := func(name string, s *serve.Slots) { c.methods[name] = &serve.Endpoint{Name: name, Shared: s} }
 	for _, m := range desc.Methods {
-		add(fullName(desc, m.MethodName), &c.unary)
+		name := fullName(desc, m.MethodName)
+		if add(name, &c.unary); c.limiter != nil {
+			c.adaptive[c.methods[name]] = c.limiter.Route(name, false)
+		}
 	}
 	for _, s := range desc.Streams {
 		add(fullName(desc, s.StreamName), &c.streams)

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
+	"github.com/fxgrace/fxgrace/internal/limiter"
 	"github.com/fxgrace/fxgrace/internal/redact"
 	"github.com/fxgrace/fxgrace/internal/serve"
 	"github.com/fxgrace/fxgrace/internal/usercode"
@@ -29,7 +30,12 @@ var (
 // also the only way to wake a handler that is blocked on its stream. A handler that
 // is left behind keeps its slot, and the drain waits for it.
 func (c *calls) run(ctx context.Context, m *serve.Endpoint, dismiss <-chan struct{}, handler func(context.Context) error) error {
+	ticket, ok := c.admitAdaptive(m)
+	if !ok {
+		return errOverloaded
+	}
 	if refusal := c.admit(m); refusal != nil {
+		ticket.Done(limiter.ClientLeft) // which, so soon, does not count
 		if errors.Is(refusal, errOverloaded) && c.refusals.Allow(serve.WarnInterval) {
 			// A refusal has to be quick, so it does not wait for the logger.
 			c.running.Go(func() { c.log.Warn("refusing calls over the concurrency limit", zap.String("method", m.Name)) })
@@ -39,14 +45,16 @@ func (c *calls) run(ctx context.Context, m *serve.Endpoint, dismiss <-chan struc
 	ctx, cancel := context.WithCancelCause(context.WithValue(ctx, drainingKey{}, c.draining))
 	defer cancel(nil)
 	var timeout <-chan struct{}
-	if _, has := ctx.Deadline(); !has && m.Shared == &c.unary && c.timeout > 0 {
+	_, hasDeadline := ctx.Deadline()
+	ownDeadline := !hasDeadline && m.Shared == &c.unary && c.timeout > 0
+	if ownDeadline {
 		var stop context.CancelFunc
 		ctx, stop = context.WithTimeout(ctx, c.timeout)
 		defer stop()
 		timeout = ctx.Done()
 	}
 
-	result := c.start(ctx, m, handler)
+	result := c.start(ctx, m, handler, func(answer error) { ticket.Done(outcomeOf(ctx, ownDeadline, answer)) })
 	for {
 		select {
 		case err := <-result:
@@ -71,12 +79,13 @@ func (c *calls) run(ctx context.Context, m *serve.Endpoint, dismiss <-chan struc
 	}
 }
 
-// start runs the handler. Its slot is free by the time that its client has the result.
-func (c *calls) start(ctx context.Context, m *serve.Endpoint, handler func(context.Context) error) <-chan error {
+// start runs the handler, and reports its end. Its slot is free by the time that its client has the result.
+func (c *calls) start(ctx context.Context, m *serve.Endpoint, handler func(context.Context) error, report func(answer error)) <-chan error {
 	result := make(chan error, 1)
 	go usercode.Call(func() error { return invoke(ctx, handler) }, func(err error) {
 		answer := err
 		defer func() { c.end(m, result, answer) }() // also if the logger calls runtime.Goexit
+		report(err)
 		if usercode.IsCrash(err) {
 			answer = errInternal
 			m.Panicked.Add(1)

@@ -1,6 +1,7 @@
 package fxgrpc
 
 import (
+	"errors"
 	"strings"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -25,5 +26,6 @@ func (c *calls) observe(provider metric.MeterProvider) error {
 	if provider == nil {
 		return nil
 	}
-	return instruments.Observe(provider.Meter("github.com/fxgrace/fxgrace/fxgrpc"), c.endpoints)
+	meter := provider.Meter("github.com/fxgrace/fxgrace/fxgrpc")
+	return errors.Join(instruments.Observe(meter, c.endpoints), instruments.ObserveAdaptive(meter, c.limiter))
 }

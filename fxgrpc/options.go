@@ -35,6 +35,9 @@ type Options struct {
 	MaxInFlight int `env:"GRPC_MAX_IN_FLIGHT"`
 	// MaxStreams limits the streaming calls open at once. Default 10,000; GRPC_MAX_STREAMS.
 	MaxStreams int `env:"GRPC_MAX_STREAMS"`
+	// Adaptive refuses unary calls (ResourceExhausted) while a method's backend or the CPU is
+	// overloaded, with no number to tune. MaxInFlight stays as a ceiling. Default true; GRPC_ADAPTIVE.
+	Adaptive bool `env:"GRPC_ADAPTIVE"`
 
 	// QuietPeriod keeps the listener open past the drain's delay, until no new
 	// connection has brought a call for this long. Zero is no wait.
@@ -55,7 +58,7 @@ type Options struct {
 }
 
 func newOptions(seq *fxdrain.Sequence, source *settings.Source[Options]) (Options, error) {
-	o, err := source.Read(Options{QuietPeriod: time.Second}.withDefaults())
+	o, err := source.Read(Options{Adaptive: true, QuietPeriod: time.Second}.withDefaults())
 	if seq.UnderTest() {
 		o.Addr = serve.TestAddr
 	}

@@ -8,6 +8,7 @@ import (
 	"net/http/httptest"
 	"net/url"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -79,11 +80,11 @@ func (s simulation) offer(perSecond float64, d time.Duration, paths ...string) m
 	return statuses
 }
 
-func adaptive(o *fxhttp.Options) { o.Adaptive = true }
+func byDefault(*fxhttp.Options) {}
 
 func TestTheAdaptiveLimitEngagesAndLiftsOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := simulate(t, adaptive, handle("/orders", pooled()))
+		s := simulate(t, byDefault, handle("/orders", pooled()))
 		if got := s.offer(poolCapacity/2, 3*time.Second, "/orders")["/orders"]; len(got) != 1 || got[200] == 0 {
 			t.Errorf("a healthy service answered %v", got)
 		}
@@ -108,7 +109,7 @@ func TestTheAdaptiveLimitEngagesAndLiftsOnce(t *testing.T) {
 func TestTheAdaptiveLimitSparesCriticalRequests(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		shared := pooled()
-		s := simulate(t, adaptive, handle("/browse", shared), route(fxhttp.Route{Pattern: "/pay", Handler: shared, Critical: true}))
+		s := simulate(t, byDefault, handle("/browse", shared), route(fxhttp.Route{Pattern: "/pay", Handler: shared, Critical: true}))
 		paths := []string{"/pay", "/browse", "/browse", "/browse", "/browse"}
 		s.offer(poolCapacity/2, 3*time.Second, paths...)
 		got := s.offer(2*poolCapacity, 12*time.Second, paths...)
@@ -121,22 +122,67 @@ func TestTheAdaptiveLimitSparesCriticalRequests(t *testing.T) {
 
 func TestWhatTheAdaptiveLimitLeavesAlone(t *testing.T) {
 	for name, tc := range map[string]struct {
-		configure func(*fxhttp.Options)
-		route     fxhttp.Route
+		variable string
+		route    fxhttp.Route
 	}{
-		"it is off by default": {func(*fxhttp.Options) {}, fxhttp.Route{}},
-		"a stream":             {adaptive, fxhttp.Route{Stream: true}},
+		"HTTP_ADAPTIVE=false": {"false", fxhttp.Route{}},
+		"a stream":            {"true", fxhttp.Route{Stream: true}},
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Setenv("HTTP_ADAPTIVE", tc.variable)
 			synctest.Test(t, func(t *testing.T) {
 				tc.route.Pattern, tc.route.Handler = "/", pooled()
-				s := simulate(t, tc.configure, route(tc.route))
+				s := simulate(t, byDefault, route(tc.route))
 				s.offer(poolCapacity/2, 3*time.Second, "/")
 				if got := s.offer(2*poolCapacity, 3*time.Second, "/")["/"]; got[503] > 0 || got[0] == 0 {
 					t.Errorf("the answers were %v, want late ones and no refusal", got)
 				}
 			})
 		})
+	}
+}
+
+func TestTheEndpointsOfAMountedRouterAreLimitedApart(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		mux := http.NewServeMux()
+		mux.Handle("/api/reports/{id}", pooled())
+		mux.HandleFunc("/api/orders/{id}", func(http.ResponseWriter, *http.Request) { time.Sleep(20 * time.Millisecond) })
+		s := simulate(t, byDefault, route(fxhttp.Route{Pattern: "/api/", Handler: mux}))
+		paths := []string{"/api/orders/1", "/api/reports/1", "/api/reports/2"}
+		s.offer(poolCapacity, 3*time.Second, paths...)
+		got := s.offer(3*poolCapacity, 10*time.Second, paths...)
+		if served := got[paths[1]][200] + got[paths[2]][200]; len(got[paths[0]]) != 1 || got[paths[0]][200] == 0 || served < 10*poolCapacity*3/4 {
+			t.Errorf("the answers were %v", got)
+		}
+		if records := s.logs.All(); len(records) != 1 || records[0].ContextMap()["route"] != "/api/" || records[0].ContextMap()["endpoint"] != "GET /api/reports/*" {
+			t.Errorf("the log has %v", records)
+		}
+	})
+}
+
+func TestAHandlersOwnDeadlineCountsAsATimeout(t *testing.T) {
+	for _, status := range []int{http.StatusGatewayTimeout, http.StatusInternalServerError} {
+		for _, healthyFor := range []time.Duration{0, 5 * time.Second} {
+			synctest.Test(t, func(t *testing.T) {
+				hangsFrom := time.Now().Add(healthyFor)
+				var waiting atomic.Int64
+				s := simulate(t, byDefault, handle("/orders", func(w http.ResponseWriter, _ *http.Request) {
+					if time.Now().Before(hangsFrom) {
+						time.Sleep(20 * time.Millisecond)
+						return
+					}
+					waiting.Add(1)
+					defer waiting.Add(-1)
+					time.Sleep(5 * time.Second)
+					w.WriteHeader(status)
+				}))
+				var later atomic.Int64
+				time.AfterFunc(39*time.Second, func() { later.Store(waiting.Load()) })
+				if got := s.offer(50, 40*time.Second, "/orders")["/orders"]; got[503] == 0 || later.Load() > 50 {
+					t.Errorf("with a %d after %v of health, %d were still waiting, and the answers were %v", status, healthyFor, later.Load(), got)
+				}
+			})
+		}
 	}
 }
 
@@ -177,7 +223,7 @@ func wantNoBacklog(t *testing.T, stream http.HandlerFunc) (logs *observer.Observ
 		mux := http.NewServeMux()
 		mux.Handle("/orders", pooled())
 		mux.Handle("/stream", stream)
-		s := simulate(t, adaptive, route(fxhttp.Route{Pattern: "/", Handler: mux}))
+		s := simulate(t, byDefault, route(fxhttp.Route{Pattern: "/", Handler: mux}))
 		s.offer(20, 10*time.Second, "/orders")
 		var streams sync.WaitGroup
 		streams.Go(func() {
@@ -209,7 +255,7 @@ func TestTheAdaptiveLimitIsNotBlindedByFlushes(t *testing.T) {
 				w.(http.Flusher).Flush()
 			}
 		})
-		s := simulate(t, adaptive, route(fxhttp.Route{Pattern: "/", Handler: mux}))
+		s := simulate(t, byDefault, route(fxhttp.Route{Pattern: "/", Handler: mux}))
 		s.offer(poolCapacity, 3*time.Second, "/orders", "/feed")
 		if got := s.offer(6*poolCapacity, 2*time.Second, "/orders", "/feed")["/orders"]; got[503] == 0 {
 			t.Errorf("at three times the capacity the answers were %v", got)
@@ -220,7 +266,7 @@ func TestTheAdaptiveLimitIsNotBlindedByFlushes(t *testing.T) {
 func TestFixedLimitsAreCeilingsOverTheAdaptiveOne(t *testing.T) {
 	t.Parallel()
 	g := newGate(t)
-	s := start(t, http1, adaptive, route(fxhttp.Route{Pattern: "/", Handler: g, MaxInFlight: 1, Critical: true}))
+	s := start(t, http1, byDefault, route(fxhttp.Route{Pattern: "/", Handler: g, MaxInFlight: 1, Critical: true}))
 	s.getLater("/")
 	testkit.Receive(t, g.entered)
 	s.get("/").want(t, 503, overloadedBody)

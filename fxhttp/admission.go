@@ -2,7 +2,6 @@ package fxhttp
 
 import (
 	"net/http"
-	"runtime"
 	"sync/atomic"
 
 	"go.uber.org/zap"
@@ -35,7 +34,7 @@ func newAdmission(config serverConfig, wake func()) *admission {
 	a := &admission{log: config.log, draining: config.draining, counter: config.counter, wake: wake}
 	a.requests.Limit, a.streams.Limit = config.options.MaxInFlight, config.options.MaxStreams
 	if config.options.Adaptive {
-		a.limiter = limiter.New(a.logLimit)
+		a.limiter = serve.NewLimiter(a.log, "route")
 	}
 	return a
 }
@@ -44,6 +43,7 @@ func newAdmission(config serverConfig, wake func()) *admission {
 type gate struct {
 	slot     slot           // all that an admitted request holds, unless adaptive is set
 	adaptive *limiter.Route // nil unless the adaptive limit applies
+	subtree  bool           // each of the route's endpoints has an adaptive limit of its own
 }
 
 func (a *admission) newGate(r Route) gate {
@@ -52,7 +52,7 @@ func (a *admission) newGate(r Route) gate {
 	if r.Stream {
 		e.Shared = &a.streams
 	} else if a.limiter != nil {
-		g.adaptive = a.limiter.Route(r.Pattern, r.Critical)
+		g.adaptive, g.subtree = a.limiter.Route(r.Pattern, r.Critical), isSubtree(r.Pattern)
 	}
 	if r.Critical {
 		e.Shared.ReserveForCritical()
@@ -61,7 +61,7 @@ func (a *admission) newGate(r Route) gate {
 }
 
 // admit returns what the request now holds, or nil if it is refused.
-func (g *gate) admit() exchange.Admission {
+func (g *gate) admit(r *http.Request) exchange.Admission {
 	a, e := g.slot.admission, g.slot.endpoint
 	if !e.Take() {
 		e.Shed.Add(1)
@@ -73,13 +73,7 @@ func (g *gate) admit() exchange.Admission {
 	if g.adaptive == nil {
 		return &g.slot
 	}
-	ticket, ok := g.adaptive.Admit()
-	if !ok { // logLimit has said why
-		e.Free()
-		e.Shed.Add(1)
-		return nil
-	}
-	return &adaptiveSlot{gate: g, ticket: ticket}
+	return g.admitAdaptive(r)
 }
 
 // limitReached names the fixed limit that has just refused a request.
@@ -125,39 +119,6 @@ func (s *slot) Release() {
 	}
 	if event.Fired(a.draining) {
 		a.wake()
-	}
-}
-
-// adaptiveSlot is a slot and a ticket of the adaptive limit.
-type adaptiveSlot struct {
-	gate   *gate
-	ticket limiter.Ticket
-}
-
-var outcomes = [...]limiter.Outcome{exchange.Answered: limiter.Answered, exchange.ClientLeft: limiter.ClientLeft, exchange.TimedOut: limiter.TimedOut}
-
-func (s *adaptiveSlot) Report(o exchange.Outcome)        { s.gate.adaptive.Done(s.ticket, outcomes[o]) }
-func (s *adaptiveSlot) BecomeStream() exchange.Admission { return s.gate.slot.BecomeStream() }
-func (s *adaptiveSlot) Release()                         { s.gate.slot.Release() }
-
-// yield lets the goroutine that reads an HTTP/2 connection run before its handlers. Otherwise
-// a backlog would stay in the socket, where the limiter, which watches the run queue, sees none.
-func (a *admission) yield(r *http.Request) {
-	if a.limiter != nil && r.ProtoMajor >= 2 {
-		runtime.Gosched()
-	}
-}
-
-// logLimit records that the adaptive limit has engaged or lifted.
-func (a *admission) logLimit(e limiter.Event) {
-	fields := []zap.Field{zap.String("reason", e.Reason), zap.String("limit", "cpu")}
-	if e.Route != "" {
-		fields = []zap.Field{zap.String("reason", e.Reason), zap.String("limit", "route"), zap.String("route", e.Route)}
-	}
-	if e.Engaged {
-		a.log.Warn("adaptive limit engaged", fields...)
-	} else {
-		a.log.Info("adaptive limit lifted", fields...)
 	}
 }
 

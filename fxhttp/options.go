@@ -74,7 +74,7 @@ type Options struct {
 	MaxConnections int `env:"HTTP_MAX_CONNECTIONS"`
 	// Adaptive refuses requests (503) while a route's backend or the CPU is
 	// overloaded, with no number to tune. The fixed limits stay as ceilings.
-	// Default false; HTTP_ADAPTIVE.
+	// Default true; HTTP_ADAPTIVE.
 	Adaptive bool `env:"HTTP_ADAPTIVE"`
 
 	// QuietPeriod keeps the listener open past the drain's delay, until no new
@@ -97,9 +97,9 @@ type Options struct {
 const defaultAddr = ":8080"
 
 func newOptions(seq *fxdrain.Sequence, source *settings.Source[Options]) (Options, error) {
-	waits := Options{QuietPeriod: time.Second, IdleGrace: 5 * time.Second, StreamGrace: 5 * time.Second}
-	waits.Addr = strings.TrimSpace(os.Getenv("PORT"))
-	o, err := source.Read(waits.withDefaults())
+	defaults := Options{Adaptive: true, QuietPeriod: time.Second, IdleGrace: 5 * time.Second, StreamGrace: 5 * time.Second}
+	defaults.Addr = strings.TrimSpace(os.Getenv("PORT"))
+	o, err := source.Read(defaults.withDefaults())
 	if seq.UnderTest() {
 		o.Addr = serve.TestAddr
 	}

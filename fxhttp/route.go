@@ -69,7 +69,7 @@ func (rt *route) pattern() string { return rt.policy.Endpoint.Name }
 func (rt *route) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if limit := rt.policy.MaxBodyBytes; limit >= 0 && r.ContentLength > limit {
 		rt.guard.Refuse(w, r, &rt.policy, exchange.TooLarge)
-	} else if admitted := rt.gate.admit(); admitted == nil {
+	} else if admitted := rt.gate.admit(r); admitted == nil {
 		rt.guard.Refuse(w, r, &rt.policy, exchange.Overloaded)
 	} else {
 		rt.guard.Route(w, r, &rt.policy, admitted)

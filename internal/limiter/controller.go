@@ -20,15 +20,17 @@ const (
 	minDipPeriod, maxDipPeriod = 4 * time.Second, 32 * time.Second
 	dipCost                    = 0.05
 
-	calmPeriod = 5 * time.Second // a limit that has refused nothing for this long lifts
-
-	// When no request has begun or ended for this long, those in flight are stuck and stop
-	// counting. Handlers that hang would otherwise hold the route shut for good.
-	stuckAfter, stuckLatencies = time.Second, 4
+	// A limit that is full should turn over many times in this period. If it does not
+	// do so twice, the requests in flight are stuck, and review deals with them.
+	reviewAfter, reviewLatencies, minTurnover = time.Second, 4, 2
+	// A queue drains at the backend's full rate, so a backlog that drains at under this share of it is stuck too.
+	minDrainShare = 0.25
 )
 
 // controller sets the limit of an overloaded route. It needs the backend's unloaded
 // latency, which a queue hides, so now and then the limit dips until the queue is gone.
+// It begins with a dip. Between dips it holds the limit, and raises it while latency
+// shows that the backend has room.
 type controller struct {
 	critical  bool
 	limit     float64
@@ -40,20 +42,25 @@ type controller struct {
 	drainedAt time.Duration // when the backlog fell to the last dip's limit; zero until it has
 	nextDip   time.Duration
 
-	stuck             float64
-	stuckAt, activeAt time.Duration
+	reviewedAt time.Duration // or when the limit last turned over
+	ended      float64       // since then
+	stalls     int           // reviews in a row
+	losing     bool          // the last request to end was lost
+	stuck      float64       // requests from before stuckAt, which do not count against the limit
+	stuckAt    time.Duration
 }
 
 type dip struct {
-	ceiling  float64       // the limit before the dip, and the most after it
-	previous time.Duration // the latency before the limit was last halved
-	length   time.Duration
+	scheduled bool          // so others on the same backend dip too
+	ceiling   float64       // the limit before the dip, and the most after it
+	previous  time.Duration // the latency before the limit was last halved
+	length    time.Duration
 }
 
 func newController(now time.Duration, critical bool, capacity pace) *controller {
-	c := &controller{critical: critical, capacity: capacity, refusedAt: now, activeAt: now}
+	c := &controller{critical: critical, capacity: capacity, refusedAt: now, reviewedAt: now}
 	c.limit = c.allowance(capacity.concurrency())
-	c.startDip()
+	c.startDip(false)
 	return c
 }
 
@@ -68,27 +75,51 @@ func (c *controller) isCalm(now time.Duration) bool { return now-c.refusedAt > c
 
 func (c *controller) admit(now time.Duration, inFlight float64) bool {
 	if inFlight-c.stuck+1 <= c.limit {
-		c.activeAt = now
 		if c.drainedAt == 0 {
 			c.drainedAt, c.window = now, window{start: now + scale(c.capacity.latency, dipSettling)}
 		}
 		return true
 	}
 	c.refusedAt = now
-	if now-c.activeAt > stuckAfter+stuckLatencies*c.capacity.latency {
-		c.stuck, c.stuckAt, c.activeAt = inFlight, now, now
-	}
+	c.review(now, inFlight)
 	if c.dip == nil && now >= c.nextDip { // only after a refusal, so a route with room never dips
-		c.startDip()
+		c.startDip(true)
 	}
 	return false
 }
 
-// record takes a finished request.
+// review acts when the requests in flight hardly end. A dip shows whether they are queueing.
+// If they are not, they stop counting, or handlers that hang would hold the route shut for good.
+func (c *controller) review(now time.Duration, inFlight float64) {
+	if now-c.reviewedAt <= reviewAfter+reviewLatencies*c.capacity.latency {
+		return
+	}
+	if c.reviewedAt, c.ended = now, 0; c.dip == nil {
+		c.startDip(false)
+		return
+	}
+	c.stuck, c.stuckAt, c.stalls = inFlight, now, c.stalls+1
+}
+
+// progress is how many requests must end for a review to be put off.
+func (c *controller) progress() float64 {
+	if c.drainedAt == 0 {
+		return max(minTurnover*c.limit, minDrainShare*c.capacity.rate*reviewAfter.Seconds())
+	}
+	return minTurnover * c.limit
+}
+
+// isWrong says that the requests admitted after a review were slow too, with no queue before
+// them, and yet get their answers. The limit was sized for a latency that no longer holds.
+func (c *controller) isWrong() bool { return c.stalls >= 2 && !c.losing }
+
+// record takes a request that has ended.
 func (c *controller) record(start, now time.Duration, outcome Outcome, yield bool) {
-	c.activeAt = now
+	c.losing = outcome != Answered
 	if start < c.stuckAt {
 		c.stuck--
+	} else if c.ended++; c.ended >= c.progress() {
+		c.reviewedAt, c.ended, c.stalls = now, 0, 0
 	}
 	w := &c.window
 	if c.drainedAt == 0 || now < w.start {
@@ -96,7 +127,7 @@ func (c *controller) record(start, now time.Duration, outcome Outcome, yield boo
 	}
 	w.add(now-max(start, c.drainedAt), outcome, c.capacity.latency) // without its wait in the drained backlog
 	switch {
-	case !w.isFull(now, max(2*minWindow, w.latency())):
+	case !w.isFull(now, max(minWindow, w.latency())):
 	case c.dip != nil:
 		c.measure(now)
 	default:
@@ -104,8 +135,8 @@ func (c *controller) record(start, now time.Duration, outcome Outcome, yield boo
 	}
 }
 
-func (c *controller) startDip() {
-	c.dip = &dip{ceiling: c.limit}
+func (c *controller) startDip(scheduled bool) {
+	c.dip = &dip{scheduled: scheduled, ceiling: c.limit}
 	c.drainTo(min(c.limit, dipShare*c.capacity.concurrency()))
 }
 
@@ -116,12 +147,17 @@ func (c *controller) measure(now time.Duration) {
 	d, w := c.dip, &c.window
 	d.length += now - c.drainedAt
 	switch {
-	case w.share(w.late) > most:
+	case w.lost > most*w.ended:
 		d.ceiling, d.previous = c.allowance(c.limit), 0
 		c.drainTo(c.limit / 2)
 		return
 	case w.isNear(c.capacity.latency):
 		c.capacity.latency = (c.capacity.latency + w.latency()) / 2
+	case !d.scheduled && w.latency() > c.capacity.latency:
+		// This may be the queue of others. The next scheduled dip will tell.
+		c.dip, c.nextDip = nil, nextDip(now, minDipPeriod)
+		c.hold(now, d.ceiling)
+		return
 	case w.isNear(d.previous):
 		c.capacity.latency = w.latency()
 	default:
@@ -133,22 +169,30 @@ func (c *controller) measure(now time.Duration) {
 	for period < maxDipPeriod && d.length > scale(period, dipCost) {
 		period *= 2
 	}
-	c.dip, c.nextDip = nil, (now+period/4).Truncate(period)+period // not one that is about to begin
+	c.dip, c.nextDip = nil, nextDip(now, period)
 	c.hold(now, min(d.ceiling, c.allowance(c.capacity.concurrency())))
 }
 
+// nextDip is a multiple of period, but not one that is about to begin.
+func nextDip(now, period time.Duration) time.Duration {
+	return (now + period/4).Truncate(period) + period
+}
+
 // adjust raises the limit while latency shows that the backend has room.
-// It halves the queue if that makes requests late, or a critical route needs the room.
+// It halves the queue if that loses requests, or a critical route needs the room.
 func (c *controller) adjust(now time.Duration, yield bool) {
 	w := &c.window
-	rate := float64(w.samples) / (now - w.start).Seconds()
+	rate := w.ended / (now - w.start).Seconds()
 	c.capacity = pace{(c.capacity.rate + rate) / 2, min(c.capacity.latency, w.latency())}
 	working := c.limit * c.capacity.latency.Seconds() / w.latency().Seconds() // the rest of the limit is the queue
 	switch {
-	case w.share(w.late) > most:
-		c.startDip()
-	case (yield || w.share(w.late) > few) && !w.isNear(c.capacity.latency):
+	case w.lost > most*w.ended:
+		c.startDip(false)
+	case (yield || w.lost > few*w.ended) && !w.isNear(c.capacity.latency):
 		c.hold(now, max((c.limit+working)/2, minLimit))
+	case c.refusedAt > w.start && c.allowance(working) < c.limit/slower: // the backend has changed
+		c.nextDip = min(c.nextDip, nextDip(now, minDipPeriod))
+		c.hold(now, c.limit)
 	case c.refusedAt > w.start:
 		c.hold(now, max(c.limit, c.allowance(working)))
 	default:

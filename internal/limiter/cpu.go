@@ -1,6 +1,8 @@
 package limiter
 
 import (
+	"math"
+	"runtime"
 	"runtime/metrics"
 	"sync"
 	"sync/atomic"
@@ -8,61 +10,102 @@ import (
 )
 
 const (
-	// Reading the run queue takes the scheduler's lock, so until the CPU is short it is
-	// sampled. The samples are averaged, since the network poller fills the queue in batches.
-	sampleEvery, checkEvery = 5 * time.Millisecond, 200 * time.Millisecond
+	// Reading the run queue takes the scheduler's lock, so until the CPU is short it is sampled.
+	sampleEvery = 25 * time.Millisecond
 
-	// The queue is long when it holds this many goroutines for each CPU, and takes this long to serve.
-	longPerCPU, longWait = 16, 100 * time.Millisecond
-	// A burst makes a long queue too, but one that soon shrinks. So the CPU is short only when the
-	// wait hurts and the queue has reached a new high at several checks, or has stood for many.
-	// A probe may wait twice, to be accepted and to be read, and must be answered within a second.
-	harmfulWait             = 400 * time.Millisecond
-	grownChecks, longChecks = 3, 10
-	queueNoise              = 0.1
-	quietRate               = 20 // fewer requests a second are not what fills the queue
-	// HTTP/2 admits a batch of requests, and then none while it answers them and reads the next.
-	// To tell that pause from an idle CPU, a timer looks at a long queue until 5 s after the last request.
-	lookEvery, maxLooks = 25 * time.Millisecond, 200
+	// A spell is a shortage when requests wait this long at two new highs of the
+	// queue, some time apart. A probe waits as long as they do, and has a second.
+	harmfulWait         = 800 * time.Millisecond
+	minSpell, highsGap  = time.Second, 200 * time.Millisecond
+	minGrowth, newHigh  = 6, 1.1
+	minShareOfCPUs      = 0.25 // that requests must spend in handlers, for refusing them to save anything
+	rateSmoothing       = time.Second
+	keptWait, keptQueue = 150 * time.Millisecond, 2 // of a short CPU, so that it never idles
+	// A request wakes a few goroutines besides its own, such as its connection's reader and writer.
+	helpers = 4
 
-	// While the CPU is short, this much of a queue is let stand, so that it never idles.
-	shortPerCPU, shortWait = 4, 25 * time.Millisecond
-	// Ordinary requests are refused once a longer one has stood for more than a moment. Refusing
-	// is quick, so it soon drains. If it does not, critical requests are refused too.
-	ordinaryAfter, criticalAfter = 50 * time.Millisecond, 350 * time.Millisecond
-	// If that does not help either, the queue is background work and no longer counts. A flood
+	// If refusing everything for this long leaves the queue long, it is background work. A flood
 	// that outruns refusals looks the same, so the allowance is bounded and tested again.
-	futileAfter, maxBackground = 650 * time.Millisecond, 1000
-	retestAfter                = 2 * calmPeriod
+	futileAfter, maxBackground, retestAfter = 650 * time.Millisecond, 1000, 10 * time.Second
 )
 
-// runQueue returns a function that counts the goroutines that wait for a CPU, and the CPUs.
-func runQueue() func() (runnable, cpus float64) {
-	samples := []metrics.Sample{{Name: "/sched/goroutines/runnable:goroutines"}, {Name: "/sched/gomaxprocs:threads"}}
-	return func() (float64, float64) {
-		metrics.Read(samples)
-		return float64(samples[0].Value.Uint64()), float64(samples[1].Value.Uint64())
-	}
+// processCPU is shared, since all servers of a process wait in one run queue. A synctest
+// bubble's clock is in the past, so its requests never take a sample or start the timer.
+var processCPU = newCPUGuard(newGoScheduler(), clock())
+
+// scheduler is what the guard needs of Go's, so that tests can simulate it.
+type scheduler interface {
+	// runQueue counts the goroutines that wait for a CPU, and the CPUs. Calls must not overlap.
+	runQueue() (runnable, cpus float64)
+	// takeTurn pauses for sampleEvery, joins the end of the run queue, and calls back from its head.
+	takeTurn(then func(now time.Duration))
 }
 
-// cpuGuard refuses requests while too many wait in the scheduler's run queue.
+type goScheduler []metrics.Sample
+
+func newGoScheduler() goScheduler {
+	return goScheduler{{Name: "/sched/goroutines/runnable:goroutines"}, {Name: "/sched/gomaxprocs:threads"}}
+}
+
+func (s goScheduler) runQueue() (runnable, cpus float64) {
+	metrics.Read(s)
+	return float64(s[0].Value.Uint64()), float64(s[1].Value.Uint64())
+}
+
+func (goScheduler) takeTurn(then func(now time.Duration)) {
+	time.AfterFunc(sampleEvery, func() {
+		runtime.Gosched() // a timer's goroutine begins at the head of the queue
+		then(clock())
+	})
+}
+
+// cpuGuard refuses requests while more of them come than the CPUs can serve.
+//
+// It judges spells: stretches of time in which the run queue is never seen empty. A burst,
+// a background job or a fixed number of clients makes a queue that jumps and then shrinks or
+// stands. Only more requests than the CPUs can serve make one that keeps growing while they
+// wait in it. From then on the guard admits a request only if the queue is short, until it has
+// refused none for calmPeriod.
 type cpuGuard struct {
-	read  func() (runnable, cpus float64)
-	after func(time.Duration, func())
-	short atomic.Bool // written under mu
+	scheduler scheduler
 
-	mu                   sync.Mutex
-	sampledAt, checkedAt time.Duration
-	admitted, samples    float64 // since the last check
-	queueSum             float64
-	rate, queue          float64 // the means at the last check
-	long                 int     // checks in a row that found the queue long; one with few requests counts back
-	grown                int     // those of them that found a new high
-	high                 float64
-	looksLeft            int // zero while the timer is not running
+	admitted, ended atomic.Int64
+	handlerTime     atomic.Int64 // the sum of the ended requests' latencies
+	sampledAt       atomic.Int64 // written under mu
+	short           atomic.Bool  // written under mu
 
-	background                      float64 // runnable goroutines that are not requests
-	backgroundAt, roomAt, refusedAt time.Duration
+	mu           sync.Mutex
+	counted      int64   // admitted, at the last sample
+	rate         float64 // admissions a second, of late
+	spell        spell
+	turnBegan    time.Duration // zero unless the timer is running
+	lastTurn     time.Duration // how long the one before waited
+	background   float64       // runnable goroutines that refusing did not remove
+	backgroundAt time.Duration
+
+	roomAt, refusedAt time.Duration
+}
+
+type spell struct {
+	began                 time.Duration // zero if there is none
+	handlerTime           int64         // when it began
+	minQueue, minInFlight float64
+	high                  float64
+	highAt                time.Duration // of the last high that was judged
+	wait                  float64       // of requests then, in seconds
+}
+
+func newCPUGuard(s scheduler, now time.Duration) *cpuGuard {
+	g := &cpuGuard{scheduler: s}
+	g.sampledAt.Store(int64(now))
+	return g
+}
+
+func (g *cpuGuard) begin() { g.admitted.Add(1) }
+
+func (g *cpuGuard) end(took time.Duration) {
+	g.ended.Add(1)
+	g.handlerTime.Add(int64(took))
 }
 
 func (g *cpuGuard) isShort(now time.Duration) bool {
@@ -71,105 +114,114 @@ func (g *cpuGuard) isShort(now time.Duration) bool {
 	return g.short.Load() && now-g.refusedAt <= calmPeriod
 }
 
-// admit decides on one request, which stands for a number that were not brought here.
-func (g *cpuGuard) admit(now time.Duration, critical bool, standsFor float64) (ok bool, event *Event) {
+// hasRoom decides on one request.
+func (g *cpuGuard) hasRoom(now time.Duration, critical bool) (ok bool, event *Event) {
+	if !g.short.Load() && now-time.Duration(g.sampledAt.Load()) < sampleEvery {
+		return true, nil
+	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	// now was read before the lock, so it can be older than the last sample. Storing it would make
-	// the next request see a pause that never happened.
-	now = max(now, g.sampledAt)
-	if g.short.Load() && now-g.refusedAt > calmPeriod {
-		g.short.Store(false)
-		event = &Event{Reason: "the CPU has time for every request"}
-	} else if g.short.Load() || now-g.sampledAt >= sampleEvery {
-		queue, cpus := g.sample(now)
-		if g.check(now, cpus) && !g.short.Swap(true) {
-			g.refusedAt, g.roomAt = now, now
-			event = &Event{Engaged: true, Reason: "requests are queueing for the CPU"}
-		}
-		if g.long > 0 || g.short.Load() {
-			g.watch()
-		}
-		if g.short.Load() && !g.hasRoom(now, critical, queue, cpus) {
-			g.refusedAt = now
-			return false, event
-		}
-	}
-	g.admitted += standsFor
-	return true, event
-}
-
-func (g *cpuGuard) sample(now time.Duration) (queue, cpus float64) {
-	switch pause := now - g.sampledAt; {
-	case pause <= checkEvery:
-	case g.looksLeft == 0: // the queue drained, so no request was waiting
-		g.roomAt, g.long = now, 0
-	default: // it stayed long, but there was nothing to refuse
-		g.roomAt += pause
-	}
-	if g.short.Load() && now-g.backgroundAt > retestAfter {
+	now = g.updateRate(now)
+	queue, cpus := g.scheduler.runQueue()
+	ended := g.ended.Load() // first, so that in flight is never negative
+	inFlight := float64(g.admitted.Load() - ended)
+	if now-g.backgroundAt > retestAfter {
 		g.background = 0
 	}
-	runnable, cpus := g.read()
-	g.background = min(g.background, runnable)
-	queue = runnable - g.background
-	g.sampledAt, g.samples, g.queueSum = now, g.samples+1, g.queueSum+queue
-	return queue, cpus
-}
 
-// watch runs the timer for maxLooks more looks, or until it finds the queue short.
-func (g *cpuGuard) watch() {
-	if g.looksLeft == 0 {
-		g.after(lookEvery, g.look)
+	switch {
+	case g.short.Load() && now-g.refusedAt > calmPeriod:
+		g.short.Store(false)
+		return true, &Event{Reason: "the CPU has time for every request"}
+	case g.short.Load():
+	case g.findsShortage(now, queue, cpus, inFlight):
+		g.short.Store(true)
+		g.spell, g.roomAt, g.refusedAt = spell{}, now, now
+		event = &Event{Engaged: true, Reason: "requests are queueing for the CPU"}
+	default:
+		return true, nil
 	}
-	g.looksLeft = maxLooks
+	if ok = g.queueIsShort(now, critical, queue, cpus, inFlight); !ok {
+		g.refusedAt = now
+	}
+	return ok, event
 }
 
-func (g *cpuGuard) look() {
+// updateRate returns the time to go on with: now was read before the lock, and may be older than the last sample.
+func (g *cpuGuard) updateRate(now time.Duration) time.Duration {
+	passed := max(now-time.Duration(g.sampledAt.Load()), 0)
+	admitted := g.admitted.Load()
+	g.rate = (g.rate*rateSmoothing.Seconds() + float64(admitted-g.counted)) / (rateSmoothing + passed).Seconds()
+	g.counted = admitted
+	return time.Duration(g.sampledAt.Add(int64(passed)))
+}
+
+// findsShortage takes a sample into the current spell.
+func (g *cpuGuard) findsShortage(now time.Duration, queue, cpus, inFlight float64) bool {
+	s := &g.spell
+	if queue == 0 {
+		*s = spell{}
+		return false
+	}
+	if s.began == 0 {
+		*s = spell{began: now, handlerTime: g.handlerTime.Load(), minQueue: queue, minInFlight: inFlight}
+	}
+	if g.turnBegan == 0 {
+		g.turnBegan, g.lastTurn = now, 0
+		g.scheduler.takeTurn(g.endTurn)
+	}
+	s.minQueue, s.minInFlight = min(s.minQueue, queue), min(s.minInFlight, inFlight)
+	if queue < newHigh*s.high {
+		return false
+	}
+	if s.high = queue; now-s.highAt < highsGap {
+		return false
+	}
+
+	// What the queue has grown by may be background work too. It is requests only as far
+	// as they are seen to wait: before their handlers, as the timer does, or inside them.
+	// The timer's turn tells of a queue that has since grown, hence the factor.
+	growth := queue - max(s.minQueue, g.background)
+	seen := g.rate*2*max(g.lastTurn, now-g.turnBegan).Seconds() + inFlight - s.minInFlight
+	inHandlers := inFlight + float64(g.handlerTime.Load()-s.handlerTime)/float64(now-s.began+1)
+	before := s.wait
+	s.highAt, s.wait = now, min(growth, seen)/max(g.rate, 1)
+	if min(growth, seen) < minGrowth || inHandlers < minShareOfCPUs*cpus {
+		s.wait = 0
+	}
+	// HTTP/2 is read in batches, each a multiple of the last, so a very long wait makes up for a shorter one.
+	return now-s.began >= minSpell && math.Sqrt(before*s.wait) > harmfulWait.Seconds()
+}
+
+// endTurn ends the spell if the queue is empty, which requests cannot see between bursts.
+func (g *cpuGuard) endTurn(now time.Duration) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if runnable, cpus := g.read(); runnable-g.background < longPerCPU*cpus {
-		g.looksLeft = 0
-	} else if g.looksLeft--; g.looksLeft > 0 {
-		g.after(lookEvery, g.look)
+	queue, _ := g.scheduler.runQueue()
+	if queue == 0 || g.spell.began == 0 || now-time.Duration(g.sampledAt.Load()) > calmPeriod {
+		g.spell, g.turnBegan = spell{}, 0
+		return
 	}
+	g.turnBegan, g.lastTurn = now, now-g.turnBegan
+	g.scheduler.takeTurn(g.endTurn)
 }
 
-// check sums up the samples if it is time to, and reports whether they show a shortage.
-func (g *cpuGuard) check(now time.Duration, cpus float64) bool {
-	if now-g.checkedAt < checkEvery {
-		return false
+// queueIsShort decides on a request while the CPU is short.
+func (g *cpuGuard) queueIsShort(now time.Duration, critical bool, queue, cpus, inFlight float64) bool {
+	allowed := max(keptQueue, g.rate*keptWait.Seconds())
+	if critical {
+		allowed *= criticalFactor
 	}
-	before := g.queue
-	g.rate, g.queue = g.admitted/(now-g.checkedAt).Seconds(), g.queueSum/g.samples
-	g.checkedAt, g.admitted, g.samples, g.queueSum = now, 0, 0, 0
-	if g.queue < max(longPerCPU*cpus, g.rate*longWait.Seconds()) {
-		g.long = 0
-		return false
-	}
-	if g.rate < quietRate { // a quiet service, or only a pause between batches
-		g.long = max(g.long-1, 0)
-		return false
-	}
-	if g.long = min(g.long+1, longChecks); g.long == 1 {
-		g.grown, g.high = 0, before
-	}
-	// HTTP/2 requests are read in batches, so even a growing queue falls between its highs.
-	grows := g.queue >= (1+queueNoise)*g.high
-	if grows {
-		g.grown, g.high = g.grown+1, g.queue
-	}
-	stands := g.long == longChecks && g.queue > (1-queueNoise)*before
-	return g.queue > g.rate*harmfulWait.Seconds() && (grows && g.grown >= grownChecks || stands)
-}
-
-func (g *cpuGuard) hasRoom(now time.Duration, critical bool, queue, cpus float64) bool {
-	switch stood := now - g.roomAt; {
-	case queue <= max(shortPerCPU*cpus, g.rate*shortWait.Seconds()):
-	case stood > futileAfter:
-		g.background, g.backgroundAt = min(g.background+queue, maxBackground), now
+	// Where a few long requests fill the CPUs, the helpers would be most of the queue.
+	waiting := max(queue-helpers, min(queue, inFlight+1-cpus)) - g.background
+	// Requests in flight may be what is queueing, with the new ones that they hold up, and need time to end.
+	futile := now-g.roomAt > calmPeriod || now-g.roomAt > futileAfter && waiting > allowed+2*inFlight
+	switch {
+	case waiting <= allowed:
+	case futile:
+		g.background, g.backgroundAt = min(step*queue, maxBackground), now
 	default:
-		return stood < ordinaryAfter || critical && stood < criticalAfter
+		return false
 	}
 	g.roomAt = now
 	return true

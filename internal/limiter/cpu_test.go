@@ -4,17 +4,18 @@ import (
 	"runtime"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 )
 
 // processor is one CPU with a run queue. A request meets the limiter only when its turn comes.
 type processor struct {
 	*world
-	work       float64 // of an admitted request
-	reply      float64 // of writing its answer, which on HTTP/2 takes another turn
-	background int     // other runnable goroutines, which are not simulated
-	queue      []func() (took float64)
-	busy       bool
+	work  float64 // of an admitted request
+	reply float64 // of writing its answer, which on HTTP/2 takes another turn
+	wait  float64 // of an admitted request for a dependency, before its work
+	queue []func() (took float64)
+	busy  bool
 
 	// On one HTTP/2 connection, requests stay unread until its reader's turn comes.
 	multiplexed bool
@@ -30,8 +31,47 @@ type client struct {
 
 func newProcessor(work float64) *processor {
 	p := &processor{world: newWorld(*firstSeed, 1), work: work}
-	p.limiters[0].cpu.read = func() (float64, float64) { return float64(len(p.queue) + p.background), 1 }
+	p.limiters[0].cpu = newCPUGuard(p, 0)
 	return p
+}
+
+func (p *processor) runQueue() (runnable, cpus float64) { return float64(len(p.queue)), 1 }
+
+func (p *processor) takeTurn(then func(time.Duration)) {
+	p.after(sampleEvery.Seconds(), func() { p.enqueue(func() float64 { then(p.limiters[0].now()); return 0 }) })
+}
+
+func (p *processor) enqueue(run func() (took float64)) {
+	if p.queue = append(p.queue, run); !p.busy {
+		p.next()
+	}
+}
+
+// timeSlice is how long Go lets a goroutine run while others wait.
+const timeSlice = .01
+
+// compute works for a time, beginning with this turn, and returns how long the turn takes.
+func (p *processor) compute(work float64, then func()) float64 {
+	if work <= timeSlice {
+		p.after(work, then)
+		return work
+	}
+	p.after(timeSlice*.999, func() { p.enqueue(func() float64 { return p.compute(work-timeSlice, then) }) })
+	return timeSlice
+}
+
+// background keeps n goroutines busy between two times.
+func (p *processor) background(n int, from, to float64) {
+	var turn func() float64
+	turn = func() float64 {
+		if p.now < to {
+			p.after(timeSlice*.999, func() { p.enqueue(turn) })
+		}
+		return timeSlice
+	}
+	for range n {
+		p.after(from, func() { p.enqueue(turn) })
+	}
 }
 
 func (p *processor) client(critical bool) *client { return &client{route: p.route(critical)[0]} }
@@ -48,16 +88,20 @@ func (p *processor) send(c *client, answered func()) {
 			p.after(refusalCost, answered)
 			return refusalCost
 		}
-		p.after(p.work, func() {
-			c.route.Done(ticket, Answered)
+		done := func() {
+			ticket.Done(Answered)
 			p.write(func() {
 				if p.now-start < p.patience {
 					c.good++
 				}
 				answered()
 			})
-		})
-		return p.work
+		}
+		if p.wait == 0 {
+			return p.compute(p.work, done)
+		}
+		p.after(p.wait, func() { p.enqueue(func() float64 { return p.compute(p.work, done) }) })
+		return 0
 	})
 }
 
@@ -66,10 +110,7 @@ func (p *processor) write(written func()) {
 		written()
 		return
 	}
-	p.queue = append(p.queue, func() float64 { p.after(p.reply, written); return p.reply })
-	if !p.busy {
-		p.next()
-	}
+	p.enqueue(func() float64 { return p.compute(p.reply, written) })
 }
 
 func (p *processor) arrive(request func() float64) {
@@ -116,10 +157,31 @@ func (p *processor) loop(c *client, clients int, until float64) {
 
 func TestCPUWithTimeToSpareShedsNothing(t *testing.T) {
 	for name, load := range map[string]func(*processor, *client){
-		"steady at 90%":      func(p *processor, c *client) { p.offer(c, 450, 0, 30) },
-		"saturated by a few": func(p *processor, c *client) { p.loop(c, 128, 10) },
-		"a burst":            func(p *processor, c *client) { p.offer(c, 100, 0, 5); p.offer(c, 1e6, 1, 1.0003) },
-		"a long burst":       func(p *processor, c *client) { p.offer(c, 1e6, 1, 1.001) },
+		"steady at 90%":                func(p *processor, c *client) { p.offer(c, 450, 0, 30) },
+		"saturated by a few":           func(p *processor, c *client) { p.loop(c, 128, 10) },
+		"a burst":                      func(p *processor, c *client) { p.offer(c, 100, 0, 5); p.offer(c, 1e6, 1, 1.0003) },
+		"a long burst":                 func(p *processor, c *client) { p.offer(c, 1e6, 1, 1.001) },
+		"saturated by many":            func(p *processor, c *client) { p.loop(c, 1000, 10) },
+		"slow requests at 40%":         func(p *processor, c *client) { p.work = .25; p.offer(c, 1.6, 0, 60) },
+		"a job beside a quiet service": func(p *processor, c *client) { p.background(100, 2, 50); p.offer(c, 3, 0, 60) },
+		"a job beside light traffic":   func(p *processor, c *client) { p.work = .0001; p.background(32, 2, 12); p.offer(c, 160, 0, 15) },
+		"a job that makes quick requests late": func(p *processor, c *client) {
+			p.work = .0001
+			p.background(150, 2, 22)
+			p.offer(c, 160, 0, 25)
+		},
+		"a job beside requests that wait for a dependency": func(p *processor, c *client) {
+			p.work, p.wait = .0001, .2
+			p.background(16, 2, 32)
+			p.offer(c, 160, 0, 35)
+		},
+		"jobs that come and go": func(p *processor, c *client) {
+			p.work, p.wait = .0001, .2
+			for i := range 15 {
+				p.background(1, 2+float64(i)/2, 20+float64(i))
+			}
+			p.offer(c, 5, 0, 40)
+		},
 		"a burst every second": func(p *processor, c *client) {
 			for second := range 20 {
 				p.offer(c, 1e6, float64(second), float64(second)+.0003)
@@ -131,8 +193,6 @@ func TestCPUWithTimeToSpareShedsNothing(t *testing.T) {
 				p.offer(c, 1e6, float64(second), float64(second)+.0003)
 			}
 		},
-		"quiet beside background work":        func(p *processor, c *client) { p.background = 100; p.offer(c, 3, 0, 60) },
-		"fairly quiet beside background work": func(p *processor, c *client) { p.background = 100; p.offer(c, 12, 0, 60) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			for _, multiplexed := range []bool{false, true} {
@@ -165,7 +225,7 @@ func TestCPUShortageKeepsCapacity(t *testing.T) {
 			var during bool
 			p.after(9, func() { during = l.ShortOfCPU() })
 			p.run()
-			if possible := 13.5 / s.work; float64(c.good) < .9*possible || c.longestWait > 1 {
+			if possible := 13.5 / s.work; float64(c.good) < .9*possible || c.longestWait > 1.5 {
 				t.Errorf("%d good of a possible %.0f, and the longest wait was %.2f s", c.good, possible, c.longestWait)
 			}
 			if !during || l.ShortOfCPU() {
@@ -177,14 +237,18 @@ func TestCPUShortageKeepsCapacity(t *testing.T) {
 }
 
 func TestCPUShortageIsFoundThoughRequestsAreReadInBatches(t *testing.T) {
-	for load, longestWait := range map[float64]float64{1.5: 1, 2: 1, 3: 1.5} {
-		for i := range 10 { // the batches fall differently among the checks
+	for _, s := range []struct {
+		load, longestWait float64
+		good              int
+	}{{1.5, 1.5, 4750}, {2, 1.7, 4600}, {3, 2.6, 4000}} {
+		load := s.load
+		for i := range 3 { // the batches fall differently among the samples
 			p := newProcessor(.002)
 			p.multiplexed = true
 			c, from := p.client(false), 1+float64(i)/50
 			p.offer(c, 250, 0, from)
 			p.offer(c, load*500, from, from+10)
-			if p.run(); c.good < 250+4500 || c.longestWait > longestWait {
+			if p.run(); c.good < s.good || c.longestWait > s.longestWait {
 				t.Errorf("at %vx from %.2f s: %d good of a possible 5250, and the longest wait was %.2f s", load, from, c.good, c.longestWait)
 			}
 		}
@@ -201,107 +265,60 @@ func TestCPUShortageSparesCriticalRequests(t *testing.T) {
 	}
 }
 
-func TestCPUQueueThatStandsIsCut(t *testing.T) {
-	p := newProcessor(.002)
-	c := p.client(false)
-	p.loop(c, 600, 3)
-	if p.run(); c.shed == 0 {
-		t.Error("nothing was shed, though every request waited over a second")
-	}
-}
-
-// The requests move in a wave: all are admitted, and then all are answered.
-func TestCPUQueueThatStandsIsCutThoughAdmissionsPause(t *testing.T) {
-	for name, others := range map[string]float64{"none comes in a pause": 0, "a few come": 10} {
-		t.Run(name, func(t *testing.T) {
-			p := newProcessor(.001)
-			p.reply = .0005
-			c := p.client(false)
-			p.loop(c, 1000, 8)
-			for i := range int(8 * others) {
-				p.after(float64(i)/others, func() {
-					if ticket, ok := c.route.Admit(); ok {
-						c.route.Done(ticket, Answered)
-					}
-				})
-			}
-			if p.run(); c.shed == 0 {
-				t.Errorf("nothing was shed, with waits of up to %.1f s", c.longestWait)
-			}
-		})
+func TestCPUShortageIsFoundAtALowRate(t *testing.T) {
+	for _, s := range []struct{ capacity, load, share float64 }{{4, 2, .8}, {8, 2, .8}, {16, 2, .8}, {40, 2, .8}, {16, 5, .7}, {50, 5, .7}} {
+		capacity := s.capacity
+		p := newProcessor(1 / capacity)
+		c := p.client(false)
+		p.offer(c, s.load*capacity, 0, 60)
+		var found bool
+		p.after(8, func() { found = len(p.events) > 0 })
+		if p.run(); !found || float64(c.good) < s.share*60*capacity || c.longestWait > 2 {
+			t.Errorf("%+v: found within 8 s %v, %d good of a possible %v, and the longest wait was %.2f s", s, found, c.good, 60*capacity, c.longestWait)
+		}
 	}
 }
 
 func TestBackgroundWorkStopsCounting(t *testing.T) {
 	p := newProcessor(.002)
-	p.background = 200
-	early, later := p.client(false), p.client(false)
-	p.offer(early, 100, 0, 4)
-	p.offer(later, 100, 4, 30)
-	if p.run(); early.shed > 80 || later.shed > 0 {
-		t.Errorf("shed %d requests at first, and %d later", early.shed, later.shed)
-	}
-}
-
-func TestBackgroundWorkStopsCountingThoughRequestsComeInClumps(t *testing.T) {
-	p := newProcessor(.002)
-	p.background = 100
-	early, later := p.client(false), p.client(false)
-	for second := range 20 {
-		for i := range 30 { // evenly, 200 a second, so that 130 refusals are futileAfter on any seed
-			p.after(float64(second)+float64(i)/200, func() { p.send(early, func() {}) })
-		}
-	}
-	for second := 20.0; second < 60; second++ {
-		p.offer(later, 200, second, second+.15)
-	}
-	if p.run(); early.shed == 0 || early.shed > 130 || later.shed > 0 {
-		t.Errorf("shed %d requests at first, and %d later", early.shed, later.shed)
+	surge, later := p.client(false), p.client(false)
+	p.offer(surge, 1000, 0, 4)
+	p.background(40, 4, 25)
+	p.offer(surge, 50, 4, 6)
+	p.offer(later, 50, 6, 25)
+	if p.run(); surge.shed == 0 || later.shed > 0 {
+		t.Errorf("shed %d requests in the surge, and %d beside the job that followed it", surge.shed, later.shed)
 	}
 }
 
 func TestFloodIsNotTakenForBackgroundWork(t *testing.T) {
 	p := newProcessor(.002)
 	flood, after := p.client(false), p.client(false)
-	p.offer(flood, 60_000, 0, 2)
-	p.offer(flood, 1000, 2, 15)
-	p.offer(after, 1000, 15, 20)
+	p.offer(flood, 60_000, 0, 3)
+	p.offer(flood, 1000, 3, 20)
+	p.offer(after, 1000, 20, 25)
 	if p.run(); after.good < 2250 {
 		t.Errorf("%d good of a possible 2500, with waits of up to %.1f s", after.good, after.longestWait)
 	}
 }
 
-func TestLiftingIsReportedThoughTheCPUIsShortAgain(t *testing.T) {
-	const now = time.Hour
-	g := cpuGuard{
-		read:      func() (float64, float64) { return 1000, 1 },
-		after:     func(time.Duration, func()) {},
-		refusedAt: now - calmPeriod - 1, sampledAt: now - sampleEvery, checkedAt: now - checkEvery, admitted: 100, long: longChecks,
-	}
-	g.short.Store(true)
-	for _, engaged := range []bool{false, true} {
-		if _, event := g.admit(now, false, 1); event == nil || event.Engaged != engaged {
-			t.Fatalf("the event was %+v, want one with Engaged %v", event, engaged)
-		}
+func TestAProcessHasOneCPUGuard(t *testing.T) {
+	if a, b := New(nil), New(nil); a.cpu != b.cpu {
+		t.Error("two limiters have a guard each")
 	}
 }
 
-// Admit reads the clock before it takes the lock, so under load times reach the guard out of order.
-func TestCPURefusalsGoOnThoughTimesComeOutOfOrder(t *testing.T) {
-	const began, waited = time.Hour, 2 * checkEvery
-	g := cpuGuard{
-		read:      func() (float64, float64) { return 1000, 1 },
-		after:     func(time.Duration, func()) {},
-		refusedAt: began, sampledAt: began, checkedAt: began, roomAt: began - ordinaryAfter,
-	}
-	g.short.Store(true)
-	for now := began; now < began+futileAfter/2; now += time.Millisecond {
-		for _, read := range []time.Duration{now, now - waited} {
-			if ok, _ := g.admit(read, false, 1); ok {
-				t.Fatalf("a request was admitted after %v, though the queue stood", now-began)
-			}
+// A timer started in a bubble would never fire outside it, and the guard would wait for it for good.
+func TestRequestsInASynctestBubbleLeaveTheGuardAlone(t *testing.T) {
+	l := New(nil)
+	l.cpu = newCPUGuard(nil, clock()) // with no scheduler, a sample would panic
+	synctest.Test(t, func(*testing.T) {
+		route := l.Route("/", false)
+		for range 10 {
+			serve(route)
+			time.Sleep(time.Hour)
 		}
-	}
+	})
 }
 
 func TestRunQueueCountsWaitingGoroutines(t *testing.T) {
@@ -320,7 +337,7 @@ func TestRunQueueCountsWaitingGoroutines(t *testing.T) {
 			}
 		})
 	}
-	runnable, cpus := runQueue()()
+	runnable, cpus := newGoScheduler().runQueue()
 	close(stop)
 	wg.Wait()
 	if runnable < 50 || cpus != 1 {

@@ -1,137 +1,147 @@
 package limiter
 
-import "time"
-
-const (
-	// A backlog of fewer requests, or one that takes less time to work off, is no overload.
-	minBacklog   = 8
-	harmlessWait = 500 * time.Millisecond
-
-	growthStep = 1.5 // a growing backlog is judged each time it has grown by this factor
-	surge      = 1.5 // a rate this many times another is beyond noise
-	slower     = 2   // and so is a latency
-
-	// A dependency that is slowing down looks like a queue until it stops slowing. So without
-	// a surge in traffic, latency must pass the tenfold slowdown that a healthy service may see.
-	// If the backlog grows only slowly, it must also be long enough to hurt.
-	muchSlower  = 12
-	longLatency = 750 * time.Millisecond
-
-	// The usual latency follows slowly, or it would creep up with a slight overload.
-	rateMemory, latencyMemory = 5 * time.Second, 30 * time.Second
-	// A route's first windows are simply averaged. The very first hold only its quickest
-	// requests, so its latency may well triple as it warms up.
-	learningWindows, trustedWindows, warmUpSlower = 16, 4, 3
-	// An overload of 1% grows a backlog by a step in this many latencies.
-	// A backlog that has stood for longer is the new normal.
-	settleLatencies = 50
+import (
+	"cmp"
+	"time"
 )
 
-// detector watches a route that has no limit, and tells a queue from a healthy slowdown.
-// In a queue, more requests in flight buy more latency and no more throughput.
+const (
+	minBacklog = 8 // fewer requests in flight are no overload
+	strikes    = 2 // windows in a row; one may be chance, or a pause of the process
+
+	// A backlog that takes less time to work off may be a burst, and is judged only by its losses.
+	// Unless traffic has risen, one may also be a slow dependency, and must be far longer.
+	harmfulBacklog, harmfulWithoutSurge = 1500 * time.Millisecond, 15 * time.Second
+	// A backlog is judged each time it has grown by this factor. Rates within it count as the same.
+	step = 1.5
+	// A queue brings every request this close to the time at which some are lost.
+	// A healthy route loses only its slowest.
+	nearDeadline = 0.75
+
+	// Answers at this many times the usual rate are other traffic, whose latency has to be learned.
+	newTraffic = 3
+	// The first windows of new traffic are simply averaged, unless a backlog builds. After
+	// them the usual latency follows slowly, or it would creep up with a slight overload.
+	learningWindows           = 8
+	rateMemory, latencyMemory = 5 * time.Second, 30 * time.Second
+)
+
+// detector watches a route that has no limit, and tells a queue from healthy traffic.
+//
+// A queue slows every request. So while a tenth of the answers still come at the usual
+// speed there is none, however many slow requests or impatient clients have joined them.
+// Once all have slowed, it may yet be a dependency that is slower and still serves
+// everyone. It is taken for a queue when two windows in a row show that, and either:
+//
+//   - in both, requests are lost and the others are barely in time; or
+//   - the backlog is long and has grown by half, and throughput has not changed. After a
+//     slowdown throughput falls, and then rises with the backlog.
+//
+// A route that has never answered has no usual speed. It is limited only if its requests fail:
+// clients that all hang up may be long polls.
 type detector struct {
-	usual   pace
-	windows int           // how many went into usual
-	began   time.Duration // when the first request finished
+	usual    pace          // of answers; zero until there have been some
+	backlog  float64       // the usual number in flight, with those that end up lost
+	unloaded time.Duration // the usual latency when there was last no backlog: new traffic may bring a queue with it
+	windows  int           // how many went into usual
 
-	window  window
-	last    totals // when the window began
-	busy    bool   // the last window passed busyRate
-	alarmed bool   // the last window raised an alarm
-
-	growing  bool   // or else steady
-	mark     totals // where the current step of growth began
-	lastStep pace
+	window         window
+	inFlight       float64 // when the window began
+	ended          float64 // in the windows before it
+	slowed, losing int     // windows in a row
+	mark           mark    // where the current step of the backlog's growth began
 }
 
-// record takes a finished request. If the route is overloaded it returns why, and the throughput.
-func (d *detector) record(took time.Duration, outcome Outcome, now totals, yield bool) (reason string, rate float64) {
-	if d.window.start == 0 {
-		d.began, d.window.start, d.last = now.at, now.at, now
-	}
-	d.window.add(took, outcome, d.usual.latency)
-	if !d.window.isFull(now.at, minWindow) {
-		d.busy = d.busy && now.at-d.window.start < time.Second // traffic has dropped, so time every request
-		return "", 0
-	}
-	_, rate = now.ratesSince(d.last)
-	alarm := d.alarm(now, yield)
-	if alarm == "" {
-		reason = d.follow(pace{rate, d.window.latency()}, now)
-	} else if d.alarmed { // one window may be chance
-		reason = alarm
-	}
-	d.window, d.last, d.busy, d.alarmed = window{start: now.at}, now, rate > busyRate, alarm != ""
-	return reason, rate
+type mark struct {
+	at       time.Duration
+	inFlight float64
+	ended    float64 // since the detector began
+	pace
 }
 
-// alarm finds the overloads that show within one window.
-func (d *detector) alarm(now totals, yield bool) (reason string) {
-	switch w := &d.window; {
-	case now.inFlight() < max(minBacklog, d.last.inFlight()): // the backlog is small, or draining
-	case w.share(w.late) > most || w.share(w.late) > some && w.share(w.long) > most:
-		return "requests time out, or their clients give up"
-	case yield && d.growing && w.latency() > slower*d.usual.latency:
-		return "a critical route is overloaded, and this one has slowed with it"
+// record takes a request that has ended. If the route is overloaded it returns why,
+// with a first guess at the backend's throughput and unloaded latency.
+func (d *detector) record(start, now time.Duration, outcome Outcome, inFlight float64, yield bool) (reason string, capacity pace) {
+	w := &d.window
+	w.start = cmp.Or(w.start, now)
+	w.add(now-start, outcome, d.usual.latency)
+	if !w.isFull(now, minWindow) {
+		return "", pace{}
 	}
-	return ""
-}
+	// Lost requests must not fill a window before the usual answers have had time to show up in it.
+	length := (now - w.start).Seconds()
+	due := max(w.answered(), d.usual.rate*length)
+	if due < minSamples && (d.usual.rate > 0 || w.failed < minSamples) {
+		return "", pace{}
+	}
 
-// follow learns the usual pace while the backlog is steady, and judges each step while it grows.
-func (d *detector) follow(p pace, now totals) (reason string) {
-	if d.windows == 0 || now.inFlight() < slower*d.usual.concurrency()+minBacklog {
-		d.growing = false
-		d.learn(p, now.at-d.last.at)
-		return ""
-	}
-	if !d.growing {
-		d.growing, d.mark, d.lastStep = true, now, p
-		return ""
-	}
-	arrivals, rate := now.ratesSince(d.mark)
-	step, stood, settle := pace{rate, p.latency}, now.at-d.mark.at, settleLatencies*p.latency
-	grown := now.inFlight() >= max(growthStep*d.mark.inFlight(), rate*harmlessWait.Seconds())
-	if d.windows < trustedWindows && now.at-d.began < settleLatencies*d.usual.latency {
-		// A new route's latency and throughput rise until its slower requests have finished too.
-		settle = 2 * p.latency
-		grown = grown && p.latency > warmUpSlower*d.usual.latency && rate < surge*d.usual.rate
-	}
+	d.ended += w.ended
+	here := mark{now, inFlight, d.ended, pace{w.ended / length, w.latency()}}
+	answers := pace{w.answered() / length, mean(w.total-w.lostTime, w.answered())}
 	switch {
-	case grown:
-		reason = d.judge(step, arrivals)
-		d.mark, d.lastStep = now, step
-	case stood > time.Second+settle:
-		d.growing, d.usual, d.windows = false, step, trustedWindows
-	case stood > rateMemory:
-		d.usual.rate = rate // so that a later slowdown is not taken for a surge
+	case answers.rate > newTraffic*d.usual.rate && d.slowed < strikes:
+		d.windows = 0
+		d.learn(here, answers)
+	case w.quick > few*min(due, w.ended):
+		d.learn(here, answers)
+	default:
+		if reason = d.judge(here, yield); reason == "" && now-d.mark.at > latencyMemory {
+			d.windows = 0 // a slowdown that has stood for so long is the new normal
+			d.learn(here, answers)
+		}
 	}
-	return reason
+	d.window, d.inFlight = window{start: now}, inFlight
+	return reason, pace{here.rate, cmp.Or(d.unloaded, d.usual.latency, here.latency/slower)}
 }
 
-func (d *detector) learn(p pace, length time.Duration) {
+// learn takes a healthy window into the usual figures.
+func (d *detector) learn(here mark, answers pace) {
 	d.windows++
+	learning := d.windows == 1 || d.windows <= learningWindows && !d.isBackedUp(here)
 	weight := func(memory time.Duration) float64 {
-		if d.windows <= learningWindows {
+		if learning {
 			return 1 / float64(d.windows)
 		}
-		return min(length.Seconds()/memory.Seconds(), 1./learningWindows)
+		return min(float64(here.at-d.window.start)/float64(memory), 1./learningWindows)
 	}
-	d.usual.rate += weight(rateMemory) * (p.rate - d.usual.rate)
-	d.usual.latency += scale(p.latency-d.usual.latency, weight(latencyMemory))
+	d.usual.rate += weight(rateMemory) * (answers.rate - d.usual.rate)
+	d.usual.latency += scale(answers.latency-d.usual.latency, weight(latencyMemory))
+	d.backlog += weight(rateMemory) * (here.concurrency() - d.backlog)
+	if !d.isBackedUp(here) {
+		d.unloaded = d.usual.latency
+	}
+	d.slowed, d.losing, d.mark = 0, 0, here
 }
 
-// judge says whether a step of the backlog's growth shows a queue.
-func (d *detector) judge(step pace, arrivals float64) (reason string) {
-	slowdown := step.latency.Seconds() / d.usual.latency.Seconds()
-	behind := arrivals > surge*step.rate
-	hurts := min(step.latency, slower*d.lastStep.latency) > longLatency // a queue gets there by steps, not in one jump
+func (d *detector) isBackedUp(here mark) bool {
+	return here.inFlight >= max(minBacklog, slower*d.backlog)
+}
+
+// judge takes a window in which every request has slowed, and says why it shows a queue, if it does.
+func (d *detector) judge(here mark, yield bool) (reason string) {
+	w, before := &d.window, d.mark
+	d.slowed++
+	d.losing++
+	if w.lost <= few*w.ended || here.latency < scale(mean(w.lostTime, w.lost), nearDeadline) {
+		d.losing = 0
+	}
+	grown, growing := here.inFlight >= step*before.inFlight, here.inFlight > d.inFlight
+	flat := max(here.rate, before.rate) < step*min(here.rate, before.rate)
+	if grown && (!growing || !flat) {
+		d.mark = here
+	}
+	harmful := harmfulWithoutSurge
+	if arrived := here.ended + here.inFlight - before.ended - before.inFlight; arrived > step*d.usual.rate*(here.at-before.at).Seconds() {
+		harmful = harmfulBacklog
+	}
 	switch {
-	case step.rate/d.lastStep.rate > step.latency.Seconds()/d.lastStep.latency.Seconds():
-		// The step bought more throughput than latency.
-	case behind && arrivals > surge*d.usual.rate && slowdown > slower:
-		return "traffic has risen past what the route can serve"
-	case (behind || hurts) && slowdown > muchSlower:
-		return "latency is many times the usual, and the backlog keeps growing"
+	case d.slowed < strikes || !d.isBackedUp(here):
+	case d.losing >= strikes:
+		return "requests time out, or their clients give up"
+	case yield:
+		return "a critical route is overloaded, and this one has slowed with it"
+	case grown && growing && flat && here.latency > before.latency && here.inFlight > here.rate*harmful.Seconds():
+		return "the backlog keeps growing, and throughput does not"
 	}
 	return ""
 }

@@ -1,177 +1,205 @@
-// Package limiter refuses requests while a service is overloaded, with no number to tune.
-//
-// Requests pile up in one of two places. Behind a route, as in a database's pool,
-// they count as in flight, and the route gets a concurrency limit:
-//
-//	steady ◀──▶ growing ── a queue ──▶ dipping ◀──▶ holding ── no refusals ──▶ steady
-//	└──── detector ───┘                └──── controller ───┘
-//
-// When the CPU is short they wait in Go's scheduler instead, where no concurrency
-// limit sees them, and cpuGuard refuses them. Requests drive every decision, and
-// the only timer is one that watches a long run queue.
 package limiter
 
 import (
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 )
 
-// Above busyRate completions a second, a route with no limit times one request in
-// sparseStride. That is plenty of samples, and the others skip the clock and the lock.
-const (
-	busyRate     = 10_000
-	sparseStride = 16
-)
+// calmPeriod is how long a limit must have refused nothing before it lifts.
+const calmPeriod = 5 * time.Second
 
 // Outcome is how an admitted request ended.
 type Outcome int
 
 // The outcomes.
 const (
-	Answered   Outcome = iota // with any status, or a panic
-	ClientLeft                // before the handler returned
-	TimedOut                  // by the server's own deadline
+	Answered   Outcome = iota // and none of the below
+	ClientLeft                // before the handler returned, or its deadline passed
+	Failed                    // by the server's timeout, or with a server error, which may be the handler's own timeout
 )
 
 // Event says that a limit has engaged or lifted.
 type Event struct {
-	Route   string // empty for the CPU
-	Engaged bool
-	Reason  string
+	Route    string // empty for the CPU
+	Endpoint string // within the route, as "GET /orders/*"; empty if the route is not divided
+	Engaged  bool
+	Reason   string
 }
 
 // Limiter is what the routes of one server share.
 type Limiter struct {
-	notify   func(Event)
-	now      func() time.Duration // since the Unix epoch, but monotonic
-	cpu      cpuGuard
-	priority priority
+	notify    func(Event)
+	now       func() time.Duration
+	cpu       *cpuGuard
+	endpoints endpoints
+	priority  priority
+
+	mu     sync.Mutex
+	routes []*Route
 }
 
-// New returns a Limiter that calls notify from Admit and Done, with no lock held.
+// New returns a Limiter that calls notify on a request's goroutine, with no lock held.
+// An event of the CPU goes to one of the process's Limiters only.
 func New(notify func(Event)) *Limiter {
-	start := time.Now()
-	wall := time.Duration(start.UnixNano())
-	return &Limiter{
-		notify: notify,
-		now:    func() time.Duration { return wall + time.Since(start) },
-		cpu:    cpuGuard{read: runQueue(), after: func(d time.Duration, f func()) { time.AfterFunc(d, f) }},
-	}
+	return &Limiter{notify: notify, now: clock, cpu: processCPU}
 }
+
+var processStart = time.Now()
+
+// clock is the time since the Unix epoch, but monotonic.
+func clock() time.Duration { return time.Duration(processStart.UnixNano()) + time.Since(processStart) }
 
 // ShortOfCPU reports whether requests are being refused for want of CPU.
 func (l *Limiter) ShortOfCPU() bool { return l.cpu.isShort(l.now()) }
-
-// Route guards the requests of one route.
-type Route struct {
-	limiter  *Limiter
-	name     string
-	critical bool
-
-	admitted, finished atomic.Int64
-	sparse             atomic.Bool // only some requests are timed
-
-	mu         sync.Mutex
-	detector   detector
-	controller *controller // nil while there is no limit
-}
-
-// Route adds a route. The requests of a critical one are refused last.
-func (l *Limiter) Route(name string, critical bool) *Route {
-	return &Route{limiter: l, name: name, critical: critical}
-}
-
-// Ticket is an admitted request.
-type Ticket struct {
-	start time.Duration // zero if the request is not timed
-}
-
-// Admit reports whether a request may run, and never waits.
-// If it may, the caller must pass the ticket to Done exactly once.
-func (r *Route) Admit() (Ticket, bool) {
-	l, standsFor := r.limiter, 1.0
-	if r.sparse.Load() && !l.cpu.short.Load() {
-		if r.admitted.Add(1)%sparseStride != 0 {
-			return Ticket{}, true
-		}
-		r.admitted.Add(-1) // this one takes the long way, and is counted there
-		standsFor = sparseStride
-	}
-	now := l.now()
-	ok, event := l.cpu.admit(now, r.critical, standsFor)
-	l.report(event)
-	if !ok {
-		return Ticket{}, false
-	}
-	ok, event = r.admit(now)
-	l.report(event)
-	return Ticket{start: now}, ok
-}
-
-func (r *Route) admit(now time.Duration) (ok bool, event *Event) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if c := r.controller; c != nil && c.isCalm(now) {
-		r.controller, r.detector = nil, detector{usual: c.capacity, windows: trustedWindows}
-		event = &Event{Route: r.name, Reason: "the route has room for every request"}
-	}
-	if r.controller != nil && !r.controller.admit(now, r.totals(now).inFlight()) {
-		if r.critical {
-			r.limiter.priority.askForRoom(now)
-		}
-		return false, nil
-	}
-	r.admitted.Add(1)
-	return true, event
-}
-
-// Done ends a request. Call it when the handler returns or begins a stream, even if the request was answered earlier.
-func (r *Route) Done(t Ticket, outcome Outcome) {
-	r.finished.Add(1)
-	if t.start != 0 || !r.sparse.Load() { // a controller must hear of every request
-		r.limiter.report(r.record(t.start, r.limiter.now(), outcome))
-	}
-}
-
-func (r *Route) record(start, now time.Duration, outcome Outcome) *Event {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	yield := !r.critical && r.limiter.priority.roomIsWanted(now)
-	if r.controller != nil {
-		r.controller.record(start, now, outcome, yield)
-		return nil
-	}
-	if start == 0 {
-		return nil
-	}
-	totals := r.totals(now)
-	reason, rate := r.detector.record(now-start, outcome, totals, yield)
-	r.sparse.Store(r.detector.busy && reason == "")
-	if reason == "" || !r.limiter.priority.mayLimit(now, r.critical, scale(time.Second, totals.inFlight()/rate)) {
-		return nil
-	}
-	r.controller = newController(now, r.critical, pace{rate, r.detector.usual.latency})
-	return &Event{Route: r.name, Engaged: true, Reason: reason}
-}
-
-// Limit is the route's concurrency limit, or zero if it has none.
-func (r *Route) Limit() int {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.controller == nil || r.controller.isCalm(r.limiter.now()) {
-		return 0
-	}
-	return int(r.controller.limit)
-}
-
-func (r *Route) totals(now time.Duration) totals {
-	finished := r.finished.Load() // first, so that in flight is never negative
-	return totals{at: now, admitted: r.admitted.Load(), finished: finished}
-}
 
 func (l *Limiter) report(e *Event) {
 	if e != nil {
 		l.notify(*e)
 	}
+}
+
+// Route guards the requests of one route, one endpoint of a mounted router, or one gRPC method.
+type Route struct {
+	limiter        *Limiter
+	name, endpoint string
+	critical       bool
+
+	inFlight atomic.Int64
+	limited  atomic.Bool // there is a controller; without one, admitting takes no lock
+
+	mu         sync.Mutex
+	detector   detector
+	controller *controller
+}
+
+// Route adds a route. The requests of a critical one are refused last.
+func (l *Limiter) Route(name string, critical bool) *Route {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	r := &Route{limiter: l, name: name, critical: critical}
+	l.routes = append(l.routes, r)
+	return r
+}
+
+// Ticket is an admitted request.
+type Ticket struct {
+	route *Route
+	start time.Duration
+}
+
+// Admit reports whether a request may run, and never waits.
+// If it may, the caller must call the ticket's Done exactly once.
+func (r *Route) Admit() (Ticket, bool) { return r.admit(r.limiter.now()) }
+
+// AdmitTo is Admit for a route that holds a router. The request counts against its endpoint alone.
+func (r *Route) AdmitTo(method, path string) (Ticket, bool) {
+	now := r.limiter.now()
+	return r.limiter.endpoints.find(r, method, path, now).admit(now)
+}
+
+func (r *Route) admit(now time.Duration) (Ticket, bool) {
+	l := r.limiter
+	ok, event := l.cpu.hasRoom(now, r.critical)
+	l.report(event)
+	if !ok {
+		return Ticket{}, false
+	}
+	if r.limited.Load() {
+		ok, event = r.takeSlot(now)
+		l.report(event)
+	} else {
+		r.inFlight.Add(1)
+	}
+	if !ok {
+		return Ticket{}, false
+	}
+	l.cpu.begin()
+	return Ticket{r, now}, true
+}
+
+func (r *Route) takeSlot(now time.Duration) (ok bool, event *Event) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch c := r.controller; {
+	case c == nil: // it has just been lifted
+	case c.isCalm(now):
+		event = r.lift(c.capacity, "there is room for every request")
+	case c.admit(now, float64(r.inFlight.Load())):
+	case c.isWrong() && !r.mustYield(now):
+		event = r.lift(pace{}, "requests are as slow without a queue, so refusing them saves nothing")
+	default:
+		if r.critical {
+			r.limiter.priority.askForRoom(now)
+		}
+		return false, nil
+	}
+	r.inFlight.Add(1)
+	return true, event
+}
+
+// lift removes the limit. The detector begins again from a pace, or learns it anew if that is zero.
+func (r *Route) lift(usual pace, reason string) *Event {
+	r.controller, r.detector = nil, detector{usual: usual, backlog: usual.concurrency(), windows: learningWindows}
+	r.limited.Store(false)
+	return &Event{Route: r.name, Endpoint: r.endpoint, Reason: reason}
+}
+
+// mustYield says whether this route should keep no queue, since a critical one is overloaded.
+func (r *Route) mustYield(now time.Duration) bool {
+	return !r.critical && r.limiter.priority.roomIsWanted(now)
+}
+
+// Done ends a request. Call it when the handler returns or begins a stream, even if the request was answered earlier.
+// It does nothing for a zero Ticket.
+func (t Ticket) Done(outcome Outcome) {
+	if t.route == nil {
+		return
+	}
+	l := t.route.limiter
+	now := l.now()
+	l.cpu.end(now - t.start)
+	l.report(t.route.record(t.start, now, outcome))
+}
+
+func (r *Route) record(start, now time.Duration, outcome Outcome) *Event {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	inFlight := float64(r.inFlight.Add(-1))
+	if r.controller != nil {
+		r.controller.record(start, now, outcome, r.mustYield(now))
+		return nil
+	}
+	reason, capacity := r.detector.record(start, now, outcome, inFlight, r.mustYield(now))
+	if reason == "" || !r.limiter.priority.mayLimit(now, r.critical, scale(time.Second, inFlight/capacity.rate)) {
+		return nil
+	}
+	r.controller = newController(now, r.critical, capacity)
+	r.limited.Store(true)
+	return &Event{Route: r.name, Endpoint: r.endpoint, Engaged: true, Reason: reason}
+}
+
+// Limits returns each route's concurrency limit by its name: the sum of its own and its endpoints', or zero if it has none.
+func (l *Limiter) Limits() map[string]int {
+	l.mu.Lock()
+	routes := slices.Clone(l.routes)
+	l.mu.Unlock()
+	for _, e := range l.endpoints.all() {
+		routes = append(routes, &e.Route)
+	}
+	limits, now := map[string]int{}, l.now()
+	for _, r := range routes {
+		limits[r.name] += r.limit(now)
+	}
+	return limits
+}
+
+func (r *Route) limit(now time.Duration) int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.controller == nil || r.controller.isCalm(now) {
+		return 0
+	}
+	return int(r.controller.limit)
 }

@@ -23,10 +23,10 @@ func TestLimitEngagesAndLiftsOnce(t *testing.T) {
 	w := newWorld(*firstSeed, 1)
 	route := w.route(false)
 	w.end = 50
-	w.add(flow{route: route, backend: pool(10, 20), rate: spell(350, 1500, 10, 30)})
+	w.add(flow{route: route, backend: pool(10, 20), rate: interlude(350, 1500, 10, 30)})
 	limits := map[float64]int{}
 	for _, at := range []float64{9, 29, 49} {
-		w.after(at, func() { limits[at] = route[0].Limit() })
+		w.after(at, func() { limits[at] = w.limiters[0].Limits()["/"] })
 	}
 	w.run()
 	wantEngagedThenLifted(t, w.events, "/")
@@ -41,9 +41,9 @@ func TestLimitLapsesWithoutTraffic(t *testing.T) {
 	w.end = 10
 	w.add(flow{route: route, backend: pool(10, 20), rate: constant(1500)})
 	w.run()
-	before := route[0].Limit()
+	before := w.limiters[0].Limits()["/"]
 	w.now += time.Minute.Seconds()
-	if after := route[0].Limit(); before == 0 || after != 0 {
+	if after := w.limiters[0].Limits()["/"]; before == 0 || after != 0 {
 		t.Errorf("the limit was %d under load and %d a minute later", before, after)
 	}
 }
@@ -56,7 +56,7 @@ func TestLimitShrinksWhenEveryRequestTimesOut(t *testing.T) {
 			w.timeout, w.end = .3, 40
 			w.add(flow{route: route, backend: unlimited(ms, .25), rate: constant(300)})
 			var limit int
-			w.after(39, func() { limit = route[0].Limit() })
+			w.after(39, func() { limit = w.limiters[0].Limits()["/"] })
 			if w.run(); limit != minLimit || len(w.events) != 1 {
 				t.Errorf("the limit was %d, with the events %+v", limit, w.events)
 			}
@@ -69,7 +69,7 @@ func TestConcurrentRequests(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var route *Route
 		events := make(chan Event, 100)
-		route = New(func(e Event) { route.Limit(); events <- e }).Route("/", false)
+		route = New(func(e Event) { route.limiter.Limits(); events <- e }).Route("/", false)
 		workers := make(chan struct{}, 10)
 		var wg sync.WaitGroup
 		for range 4000 {
@@ -79,50 +79,34 @@ func TestConcurrentRequests(t *testing.T) {
 					workers <- struct{}{}
 					time.Sleep(30 * time.Millisecond)
 					<-workers
-					route.Done(ticket, Answered)
+					ticket.Done(Answered)
 				}
 			})
 		}
 		wg.Wait()
-		if inFlight := route.totals(0).inFlight(); len(events) != 1 || inFlight != 0 {
+		if inFlight := route.inFlight.Load(); len(events) != 1 || inFlight != 0 {
 			t.Errorf("%d events and %v in flight, want 1 and 0", len(events), inFlight)
 		}
 	})
 }
 
-func TestBusyRouteTimesFewRequests(t *testing.T) {
-	w := newWorld(*firstSeed, 1)
-	route := w.route(false)[0]
-	timed := func(requests int, gap float64) (n int) {
-		for range requests {
-			ticket, _ := route.Admit()
-			w.now += gap
-			if route.Done(ticket, Answered); ticket.start != 0 {
-				n++
-			}
-		}
-		return n
-	}
-	timed(10_000, 1e-5)
-	if n := timed(1600, 1e-5); n != 100 {
-		t.Errorf("timed %d of 1600 requests while busy, want 100", n)
-	}
-	timed(32, 1)
-	if n := timed(10, 1); n != 10 {
-		t.Errorf("timed %d of 10 requests once quiet", n)
-	}
-}
-
 func TestHealthyRequestsDoNotAllocate(t *testing.T) {
 	route := New(func(Event) {}).Route("/", false)
-	if allocs := testing.AllocsPerRun(1000, func() { serve(route) }); allocs != 0 {
+	routed := func() {
+		ticket, _ := route.AdmitTo("GET", "/users/1234/orders")
+		ticket.Done(Answered)
+	}
+	for range 100 {
+		routed()
+	}
+	if allocs := testing.AllocsPerRun(1000, func() { serve(route); routed() }); allocs != 0 {
 		t.Errorf("%v allocations a request", allocs)
 	}
 }
 
 func serve(route *Route) {
 	if ticket, ok := route.Admit(); ok {
-		route.Done(ticket, Answered)
+		ticket.Done(Answered)
 	}
 }
 
@@ -136,19 +120,38 @@ func BenchmarkHealthyRequest(b *testing.B) {
 func TestStuckRequestsAreForgottenWhenTheyEnd(t *testing.T) {
 	w := newWorld(*firstSeed, 1)
 	route := w.route(false)
-	w.from, w.end = 0, 4
-	// The route is busy, so most of the requests that hang are not timed.
-	w.add(flow{route: route, backend: &backend{ms: constant(3500)}, rate: constant(1e-9)})
-	w.add(flow{route: route, backend: pool(20, 1), rate: jump(14_000, 40_000, .5)})
-	w.after(.4, func() {
-		for range 100 {
-			w.send(w.flows[0])
-		}
-	})
+	w.end = 25
+	w.add(flow{route: route, backend: &backend{ms: constant(20_000)}, rate: constant(1e-9), burst: 100})
+	w.add(flow{route: route, backend: pool(10, 20), rate: jump(350, 1500, 5)})
 	var meanwhile float64
-	w.after(3.2, func() { meanwhile = route[0].controller.stuck })
+	w.after(15, func() { meanwhile = route[0].controller.stuck })
 	w.run()
 	if after := route[0].controller.stuck; meanwhile < 100 || after != 0 {
 		t.Errorf("%v requests were taken to be stuck, and %v after all had ended", meanwhile, after)
+	}
+}
+
+// An overload engages the limit, and then gives way to a dependency that takes seconds and serves everyone.
+func TestAWrongLimitSoonLifts(t *testing.T) {
+	w := newWorld(*firstSeed, 1)
+	w.patience, w.end = 30, 60
+	w.add(flow{backend: &backend{size: jump(10, 1e6, 20), ms: jump(20, 3000, 20), sigma: .25}, rate: jump(1000, 200, 20)})
+	var shedBy int
+	w.after(25, func() { shedBy = w.flows[0].shed })
+	w.run()
+	wantEngagedThenLifted(t, w.events, "/")
+	if later := w.flows[0].shed - shedBy; later > 0 {
+		t.Errorf("%d requests were refused over 5 s after the overload had ended", later)
+	}
+}
+
+func TestQuickFailuresAreAnswers(t *testing.T) {
+	w := newWorld(*firstSeed, 1)
+	w.timeout = .015
+	w.add(flow{backend: unlimited(jump(12, 1e6, 10), .1), rate: jump(300, 3000, 10)})
+	w.add(flow{backend: unlimited(constant(1e6), 0), rate: constant(3000)})
+	w.end = 15
+	if w.run(); len(w.events) > 0 {
+		t.Errorf("the events were %+v", w.events)
 	}
 }

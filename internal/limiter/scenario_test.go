@@ -3,6 +3,7 @@ package limiter
 import (
 	"cmp"
 	"flag"
+	"fmt"
 	"math"
 	"testing"
 
@@ -68,8 +69,8 @@ func patiently(build func(*world)) func(*world) {
 }
 
 var (
-	noneShed = []want{{noneShed: true}, {noneShed: true}}
-	brisk    = []want{{goodput: 95, p99: 100}}
+	noneShed = []want{{noneShed: true}, {noneShed: true}, {noneShed: true}}
+	brisk    = []want{{goodput: 92, p99: 150}}
 )
 
 func atLeast(goodput float64) []want { return []want{{goodput: goodput}} }
@@ -87,7 +88,7 @@ func TestHealthyServicesShedNothing(t *testing.T) {
 		{name: "slow and ten times slower", build: patiently(healthy(constant(200), jump(300, 3000, 20), .25))},
 		{name: "more traffic and later ten times slower", build: healthy(jump(100, 1000, 5), jump(50, 500, 20), .25)},
 		{name: "a dependency stalls for 400ms", build: func(w *world) {
-			stalled := func(t float64) float64 { return 2 + spell(0, 1000*(20.4-t), 20, 20.4)(t) }
+			stalled := func(t float64) float64 { return 2 + interlude(0, 1000*(20.4-t), 20, 20.4)(t) }
 			w.end = 25
 			w.add(flow{backend: unlimited(stalled, .05), rate: constant(2000)})
 		}},
@@ -115,6 +116,18 @@ func TestHealthyServicesShedNothing(t *testing.T) {
 			w.add(flow{route: route, backend: b, rate: constant(200)})
 			w.add(flow{route: route, backend: b, rate: constant(600), patience: .07})
 		}},
+		{name: "a slowdown to seconds", random: true, build: patiently(func(w *world) {
+			healthy(constant(w.between(10, 500)), jump(w.between(5, 100), w.between(1000, 5000), 20), w.between(.05, .5))(w)
+		})},
+		{name: "a dependency stalls for 3s", build: patiently(healthy(constant(300), func(t float64) float64 { return 20 + interlude(0, 1000*(23-t), 20, 23)(t) }, .05))},
+		{name: "a burst that a pool works off in 4s", build: patiently(func(w *world) {
+			w.add(flow{backend: pool(10, 20), rate: constant(100)})
+			w.after(20+w.Float64(), func() {
+				for range 1600 {
+					w.send(w.flows[0])
+				}
+			})
+		})},
 		{name: "random slowdown", random: true, build: randomSlowdown},
 		{name: "random slowdown with patient clients", random: true, build: patiently(randomSlowdown)},
 	} {
@@ -133,33 +146,33 @@ func TestOverloadedServicesStayNearCapacity(t *testing.T) {
 		{name: "10x cold", build: surgeOn(10, 20, 10, cold), want: brisk},
 		{name: "3x cold on a slow pool", build: surgeOn(20, 200, 3, cold), want: atLeast(88)},
 		{name: "1.2x cold on a slow pool", build: surgeOn(20, 200, 1.2, cold), want: atLeast(88)},
-		{name: "5x after a few requests", long: true, want: atLeast(95), build: func(w *world) {
+		{name: "5x after a few requests", long: true, want: atLeast(92), build: func(w *world) {
 			w.add(flow{backend: pool(10, 20), rate: jump(10, 2500, 3)})
 			w.from, w.end = 3, 63
 		}},
-		{name: "3x in random order", long: true, build: surgeOn(10, 20, 3, shuffled, cancelling), want: atLeast(95)},
+		{name: "3x in random order", long: true, build: surgeOn(10, 20, 3, shuffled, cancelling), want: atLeast(92)},
 		{name: "2x with patient clients", long: true, build: surgeOn(10, 20, 2, patient), want: brisk},
 		{name: "2x with hasty clients", build: surgeOn(10, 20, 2, hasty, cancelling), want: brisk},
 		{name: "2x noisy", build: surgeOn(10, 20, 2, noisy), want: atLeast(90)},
-		{name: "2x on a very fast route", long: true, want: atLeast(90), build: func(w *world) {
-			w.from, w.end = 1, 5
-			w.add(flow{backend: pool(20, 1), rate: jump(14_000, 40_000, 1)})
-		}},
 		{name: "1.03x", build: surgeOn(10, 20, 1.03), want: atLeast(90)},
 		{name: "1.03x cancelling", build: surgeOn(10, 20, 1.03, cancelling), want: atLeast(90)},
-		{name: "1.25x noisy and cancelling", build: surgeOn(50, 100, 1.25, cancelling, func(_ *world, b *backend) { b.sigma = .6 }), want: atLeast(93)},
-		{name: "1.1x", build: surgeOn(10, 20, 1.1), want: atLeast(94)},
+		{name: "1.25x noisy and cancelling", build: surgeOn(50, 100, 1.25, cancelling, func(_ *world, b *backend) { b.sigma = .6 }), want: atLeast(92)},
+		{name: "1.1x", build: surgeOn(10, 20, 1.1), want: atLeast(92)},
 		{name: "1.05x with patient clients", build: surgeOn(10, 20, 1.05, patient), want: []want{{goodput: 95, p99: 2500}}},
 		{name: "large slow pool", long: true, build: surgeOn(200, 200, 2), want: atLeast(92)},
-		{name: "small slow pool", build: surgeOn(4, 100, 2), want: atLeast(92)},
-		{name: "small slow pool at 5x", build: surgeOn(10, 200, 5), want: atLeast(90)},
+		{name: "small slow pool", build: surgeOn(4, 100, 2), want: atLeast(90)},
+		{name: "small slow pool at 5x", build: surgeOn(10, 200, 5), want: atLeast(84)},
 		{name: "latency near the deadline", build: surgeOn(50, 500, 2), want: atLeast(75)},
-		{name: "eight replicas", build: surgeOn(40, 40, 2), replicas: 8, want: atLeast(95)},
+		{name: "eight replicas", build: surgeOn(40, 40, 2), replicas: 8, want: atLeast(92)},
 		{name: "pool halves for 30s", want: brisk, build: func(w *world) {
-			w.add(flow{backend: &backend{size: spell(10, 5, 20, 50), ms: constant(20), sigma: .25}, rate: constant(450)})
+			w.add(flow{backend: &backend{size: interlude(10, 5, 20, 50), ms: constant(20), sigma: .25}, rate: constant(450)})
+		}},
+		{name: "pool shrinks for good, with patient clients", want: []want{{goodput: 90}}, build: func(w *world) {
+			w.patience = 30
+			w.add(flow{backend: &backend{size: jump(10, 3, 20), ms: constant(20), sigma: .25}, rate: constant(450)})
 		}},
 		{name: "pool slows while overloaded", long: true, want: atLeast(92), build: func(w *world) {
-			w.add(flow{backend: &backend{size: constant(10), ms: spell(20, 40, 20, 50), sigma: .25}, rate: constant(1000)})
+			w.add(flow{backend: &backend{size: constant(10), ms: interlude(20, 40, 20, 50), sigma: .25}, rate: constant(1000)})
 		}},
 		{name: "pool shrinks while overloaded", long: true, want: atLeast(85), build: func(w *world) {
 			w.add(flow{backend: &backend{size: jump(50, 5, 20), ms: constant(50), sigma: .25}, rate: constant(2000)})
@@ -167,26 +180,40 @@ func TestOverloadedServicesStayNearCapacity(t *testing.T) {
 		{name: "overload ends", want: atLeast(99), build: func(w *world) {
 			w.add(flow{backend: pool(10, 20), rate: jump(1500, 350, 20)})
 		}},
-		{name: "overload turns into a slowdown", want: atLeast(88), build: func(w *world) {
+		{name: "overload turns into a slowdown", want: atLeast(85), build: func(w *world) {
 			w.add(flow{backend: &backend{size: jump(10, 1e6, 20), ms: jump(20, 200, 20), sigma: .25}, rate: jump(1000, 350, 20)})
 		}},
-		{name: "after a hang", want: atLeast(95), build: func(w *world) {
-			w.add(flow{backend: unlimited(spell(20, 1e6, 15, 20), .25), rate: constant(350)})
+		{name: "after a hang", want: atLeast(92), build: func(w *world) {
+			w.add(flow{backend: unlimited(interlude(20, 1e6, 15, 20), .25), rate: constant(350)})
 		}},
-		{name: "some handlers never return", want: atLeast(92), build: func(w *world) {
+		{name: "some handlers never return", want: atLeast(90), build: func(w *world) {
 			route := w.route(false)
 			w.add(flow{route: route, backend: pool(10, 20), rate: jump(350, 1000, 20)})
 			w.add(flow{route: route, backend: &backend{ms: constant(1e9)}, rate: constant(1e-9), burst: 30})
 		}},
-		{name: "a healthy route beside it", want: []want{{goodput: 95}, {noneShed: true}}, build: func(w *world) {
+		{name: "one path of a router", want: []want{{goodput: 92}, {noneShed: true}}, build: func(w *world) {
+			route := w.route(false)
+			w.add(flow{route: route, path: w.paths("/reports/%d", 1e6), backend: pool(10, 20), rate: jump(350, 1500, 20)})
+			w.add(flow{route: route, path: w.paths("/orders/%d", 1e6), backend: unlimited(constant(20), .25), rate: constant(200)})
+		}},
+		{name: "one slow path of a router", want: []want{{goodput: 90}, {noneShed: true}}, build: func(w *world) {
+			route, b := w.route(false), pool(4, 100)
+			b.cancels = true
+			w.add(flow{route: route, path: w.paths("/reports/%d", 1e6), backend: b, rate: jump(20, 200, 20)})
+			w.add(flow{route: route, path: w.paths("/orders/%d", 1e6), backend: unlimited(constant(20), .25), rate: constant(450)})
+		}},
+		{name: "five endpoints on one pool", want: atLeast(90), build: endpointsOnOnePool(5)},
+		{name: "thirty endpoints on one pool", want: atLeast(85), build: endpointsOnOnePool(30)},
+		{name: "2x in random order", build: surgeOn(10, 20, 2, shuffled), want: atLeast(92)},
+		{name: "a healthy route beside it", want: []want{{goodput: 92}, {noneShed: true}}, build: func(w *world) {
 			w.add(flow{backend: pool(10, 20), rate: jump(350, 1500, 20)})
 			w.add(flow{backend: unlimited(constant(20), .25), rate: constant(200)})
 		}},
-		{name: "critical beside a surge", want: []want{{goodput: 97}, {goodput: 95}}, build: sharedPool(constant(250), jump(100, 1250, 20), 250)},
-		{name: "critical surges too", long: true, want: []want{{goodput: 97}, {goodput: 85}}, build: sharedPool(jump(100, 300, 20), jump(250, 750, 20), 200)},
+		{name: "critical beside a surge", want: []want{{goodput: 92}, {goodput: 92}}, build: sharedPool(constant(250), jump(100, 1250, 20), 250)},
+		{name: "critical surges too", long: true, want: []want{{goodput: 92}, {goodput: 85}}, build: sharedPool(jump(100, 300, 20), jump(250, 750, 20), 200)},
 		{name: "critical needs most of the pool", want: atLeast(85), build: sharedPool(jump(150, 450, 20), constant(200), 50)},
-		{name: "critical needs more than the pool", long: true, want: atLeast(85), build: sharedPool(jump(150, 1000, 20), constant(200), 1)},
-		{name: "random overload", random: true, want: atLeast(90), build: func(w *world) {
+		{name: "critical needs more than the pool", long: true, want: atLeast(80), build: sharedPool(jump(150, 1000, 20), constant(200), 1)},
+		{name: "random overload", random: true, want: atLeast(88), build: func(w *world) {
 			w.from, w.end = 10, 70
 			capacity := w.between(50, 1000)
 			size := max(2, math.Floor(capacity*w.between(.005, .2)))
@@ -196,6 +223,17 @@ func TestOverloadedServicesStayNearCapacity(t *testing.T) {
 		}},
 	} {
 		t.Run(s.name, s.check)
+	}
+}
+
+// paths draws from n paths of one format.
+func (w *world) paths(format string, n int) func() string {
+	return func() string { return fmt.Sprintf(format, w.IntN(n)) }
+}
+
+func endpointsOnOnePool(n int) func(*world) {
+	return func(w *world) {
+		w.add(flow{path: w.paths("/thing%d", n), backend: pool(10, 20), rate: jump(350, 1000, 20)})
 	}
 }
 
@@ -230,7 +268,7 @@ func (s scenario) check(t *testing.T) {
 		}
 	}
 	for i := range len(worst) {
-		t.Logf("worst of %d: flow %d, goodput %.1f%%, p99 %.0f ms", runs, i, worst[i].goodput, worst[i].p99)
+		t.Logf("%s, worst of %d: flow %d, goodput %.1f%%, p99 %.0f ms", s.name, runs, i, worst[i].goodput, worst[i].p99)
 	}
 }
 

@@ -46,12 +46,16 @@ func newWorld(seed uint64, replicas int) *world {
 	for range replicas {
 		l := New(func(e Event) { w.events = append(w.events, e) })
 		l.now = func() time.Duration { return wall + time.Duration(w.now*1e9) }
-		l.cpu.read = func() (float64, float64) { return 0, 1 }
-		l.cpu.after = func(d time.Duration, f func()) { w.after(d.Seconds(), f) }
+		l.cpu = newCPUGuard(idleScheduler{}, 0)
 		w.limiters = append(w.limiters, l)
 	}
 	return w
 }
+
+type idleScheduler struct{}
+
+func (idleScheduler) runQueue() (runnable, cpus float64) { return 0, 1 }
+func (idleScheduler) takeTurn(func(time.Duration))       {}
 
 func (w *world) after(d float64, run func()) { heap.Push(&w.agenda, action{w.now + d, run}) }
 
@@ -80,8 +84,8 @@ func ramp(from, to, at, while float64) curve {
 
 func jump(from, to, at float64) curve { return ramp(from, to, at, 1e-9) }
 
-// spell is usual, except between two times.
-func spell(usual, other, from, to float64) curve {
+// interlude is usual, except between two times.
+func interlude(usual, other, from, to float64) curve {
 	return func(t float64) float64 {
 		if t >= from && t < to {
 			return other
@@ -95,8 +99,9 @@ type backend struct {
 	size     curve // nil is unlimited
 	ms       curve // the mean service time
 	sigma    float64
-	cancels  bool // work stops when its client leaves
-	shuffled bool // waiters are served in random order, as by database/sql
+	draw     func() float64 // a service time in ms, in place of ms and sigma
+	cancels  bool           // work stops when its client leaves
+	shuffled bool           // waiters are served in random order, as by database/sql
 
 	busy    int
 	waiting []*job
@@ -126,9 +131,16 @@ func (b *backend) dispatch(w *world) {
 		if b.waiting = b.waiting[1:]; !j.ended {
 			j.started = true
 			b.busy++
-			w.after(b.ms(w.now)/1000*math.Exp(b.sigma*(w.NormFloat64()-b.sigma/2)), func() { b.end(w, j) })
+			w.after(b.serviceTime(w)/1000, func() { b.end(w, j) })
 		}
 	}
+}
+
+func (b *backend) serviceTime(w *world) (ms float64) {
+	if b.draw != nil {
+		return b.draw()
+	}
+	return b.ms(w.now) * math.Exp(b.sigma*(w.NormFloat64()-b.sigma/2))
 }
 
 func (b *backend) end(w *world, j *job) {
@@ -156,10 +168,12 @@ func (w *world) route(critical bool) []*Route {
 type flow struct {
 	route    []*Route // a new one if nil
 	backend  *backend
+	path     func() string // if the route holds a router
 	rate     curve
-	burst    int     // sent at once at the start
-	patience float64 // replaces the world's
-	capacity curve   // the flow's share of the backend, if not all of it
+	during   func(t float64) bool // it sends only at these times, if set
+	burst    int                  // sent at once at the start
+	patience float64              // replaces the world's
+	capacity curve                // the flow's share of the backend, if not all of it
 
 	offered    [200]float64 // in each second
 	good, shed int
@@ -180,7 +194,9 @@ func (w *world) add(f flow) {
 	var next func()
 	next = func() {
 		if w.now < w.end {
-			w.send(&f)
+			if f.during == nil || f.during(w.now) {
+				w.send(&f)
+			}
 			w.after(w.ExpFloat64()/f.rate(w.now), next)
 		}
 	}
@@ -190,7 +206,11 @@ func (w *world) add(f flow) {
 func (w *world) send(f *flow) {
 	start, route, patience := w.now, f.route[w.IntN(len(f.route))], cmp.Or(f.patience, w.patience)
 	scored := start >= w.from
-	ticket, ok := route.Admit()
+	admit := route.Admit
+	if f.path != nil {
+		admit = func() (Ticket, bool) { return route.AdmitTo("GET", f.path()) }
+	}
+	ticket, ok := admit()
 	if scored {
 		f.offered[int(start)]++
 	}
@@ -200,14 +220,14 @@ func (w *world) send(f *flow) {
 	}
 	deadline, missed := patience, ClientLeft
 	if w.timeout > 0 {
-		deadline, missed = w.timeout, TimedOut
+		deadline, missed = w.timeout, Failed
 	}
 	f.backend.submit(w, deadline, func() {
 		outcome := missed
 		if w.now < start+deadline {
 			outcome = Answered
 		}
-		route.Done(ticket, outcome)
+		ticket.Done(outcome)
 		if scored && outcome == Answered {
 			f.good++
 		}
@@ -227,6 +247,18 @@ func (f *flow) goodput() float64 {
 		possible += offered
 	}
 	return 100 * float64(f.good) / possible
+}
+
+// shedShare is the percentage of all requests that were refused.
+func (w *world) shedShare() float64 {
+	var shed, offered float64
+	for _, f := range w.flows {
+		shed += float64(f.shed)
+		for _, n := range f.offered {
+			offered += n
+		}
+	}
+	return 100 * shed / offered
 }
 
 // p99 is in milliseconds.

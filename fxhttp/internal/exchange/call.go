@@ -104,6 +104,8 @@ func (c *call) finish(crash error) {
 		c.report(TimedOut)
 	case c.ctx.parent.Err() != nil:
 		c.report(ClientLeft)
+	case c.gaveServerError():
+		c.report(TimedOut)
 	default:
 		c.report(Answered)
 	}
@@ -121,6 +123,13 @@ func (c *call) finish(crash error) {
 		_ = c.SetReadDeadline(time.Now().Add(limit))
 	}
 	c.deliver()
+}
+
+// gaveServerError says whether the status is a 5xx, as it is when a deadline of the handler's own has passed.
+func (c *call) gaveServerError() bool {
+	c.x.mu.Lock()
+	defer c.x.mu.Unlock()
+	return c.status >= http.StatusInternalServerError
 }
 
 func (c *call) report(outcome Outcome) {

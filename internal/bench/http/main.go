@@ -67,11 +67,9 @@ func ours(h http.HandlerFunc, options ...fx.Option) server {
 	return server{s, s.Addr().String(), func() { must(app.Stop(context.Background())) }}
 }
 
-// typical is what most services add: middleware, and the adaptive limit.
+// typical is what most services add: one middleware.
 func typical(m middleware) fx.Option {
-	return fx.Options(
-		fx.Provide(fxhttp.AsMiddleware(func() fxhttp.Middleware { return fxhttp.Middleware{Name: "typical", Wrap: m} })),
-		fx.Decorate(func(o fxhttp.Options) fxhttp.Options { o.Adaptive = true; return o }))
+	return fx.Provide(fxhttp.AsMiddleware(func() fxhttp.Middleware { return fxhttp.Middleware{Name: "typical", Wrap: m} }))
 }
 
 // bare has a ServeMux, and no limit or timeout.

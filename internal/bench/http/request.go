@@ -21,12 +21,12 @@ func request() {
 		defer s.stop()
 		measure.Compare(41, nanoseconds(s.handler), nanoseconds(guardedChi(noop, m))).AtMost(what, 1)
 	}
-	compare("ns for a request with a no-op middleware and `Adaptive`, against chi with its four and the same", passThrough)
+	compare("ns for a request with a no-op middleware, against chi with its four and the same", passThrough)
 	compare("the same, with a middleware that wraps the writer", wrapWriter)
 
 	s := ours(noop)
 	defer s.stop()
-	measure.Compare(41, nanoseconds(s.handler), nanoseconds(guardedChi(noop))).AtMost("ns with no middleware and no `Adaptive`, against chi with its four", 0.6)
+	measure.Compare(41, nanoseconds(s.handler), nanoseconds(guardedChi(noop))).AtMost("ns with no middleware, against chi with its four", 0.6)
 
 	mine, theirs := testing.AllocsPerRun(1000, caller(s.handler)), testing.AllocsPerRun(1000, caller(guardedChi(noop)))
 	fmt.Printf("| allocations for that request | %g | %g | | at most 4 | %s |\n", mine, theirs, yes(mine <= 4))

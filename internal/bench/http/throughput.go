@@ -33,16 +33,16 @@ func rate(cfg load.Config, warm time.Duration, during func()) float64 {
 
 func loopback() {
 	throughput(ours(noop, typical(passThrough)), bare(noop, passThrough)).
-		AtLeast("loopback requests a second with a no-op middleware and `Adaptive`, against bare net/http with the same", 0.93)
+		AtLeast("loopback requests a second with a no-op middleware, against bare net/http with the same", 0.93)
 	throughput(ours(reply, typical(passThrough)), bare(reply, passThrough)).
 		AtLeast("the same, with a handler that sets a header and writes a body", 0.93)
 	throughput(ours(reply, typical(wrapWriter)), bare(reply, wrapWriter)).
 		AtLeast("that handler, with a middleware that wraps the writer", 0.93)
 }
 
-// plain is loopback with no middleware and no adaptive limit.
+// plain is loopback with no middleware.
 func plain() {
-	throughput(ours(noop), bare(noop)).AtLeast("loopback requests a second with no middleware and no `Adaptive`, against bare net/http", 0.95)
+	throughput(ours(noop), bare(noop)).AtLeast("loopback requests a second with no middleware, against bare net/http", 0.95)
 	throughput(ours(reply), bare(reply)).AtLeast("the same, with a handler that sets a header and writes a body", 0.95)
 }
 

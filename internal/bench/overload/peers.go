@@ -93,7 +93,6 @@ func ours(backend func()) (request, error) {
 	var server *fxhttp.Server
 	handler := http.HandlerFunc(func(http.ResponseWriter, *http.Request) { backend() })
 	err := fx.New(fxdrain.Module, fxhttp.Module, draintest.Option, fx.NopLogger, fx.Supply(zap.NewNop()), fx.Populate(&server),
-		fx.Decorate(func(o fxhttp.Options) fxhttp.Options { o.Adaptive = true; return o }),
 		fx.Provide(fxhttp.AsRoute(func() fxhttp.Route { return fxhttp.Route{Pattern: "/", Handler: handler} }))).Err()
 	return func(ctx context.Context) int {
 		// A server sees its client hang up, and never the client's deadline.
