@@ -41,6 +41,7 @@ type lane struct {
 	// again, so a database that refuses writes for hours causes no stream of repeats.
 	undeleted map[rowKey]bool
 	loggedAt  time.Time
+	hasRows   bool        // the selection did at the last look
 	failing   atomic.Bool // the last turn did, on the database; anyone may read this
 }
 
@@ -52,19 +53,28 @@ type rowKey struct {
 
 // result is what came of a turn.
 type result struct {
-	first       int64 // the position of the selection's first row, or 0 if it had none
-	published   int   // rows
-	lastRefused *row  // or nil
+	published   int  // rows
+	lastRefused *row // or nil
 }
 
-// turn relays one batch.
+// turn relays one batch, if the link is up. An idle lane first asks whether there is any row,
+// which is cheaper than a batch's transaction.
 func (l *lane) turn(ctx context.Context, s selection) (res result, err error) {
+	if !l.client.Conn().IsConnected() {
+		return res, nil
+	}
 	ctx, cancel := context.WithTimeout(ctx, turnTime)
 	defer cancel()
+	if !l.hasRows {
+		var first int64
+		first, err = l.table.first(ctx, s)
+		l.hasRows = first != 0
+	}
 	var batch []*row
-	if res.first, err = l.table.first(ctx, s); res.first != 0 && l.client.Conn().IsConnected() {
+	if l.hasRows {
 		err = l.table.withBatch(ctx, s, func(rows []*row) {
 			batch = rows
+			l.hasRows = len(rows) > 0
 			l.publish(ctx, rows)
 		})
 	}

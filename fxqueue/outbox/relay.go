@@ -21,7 +21,7 @@ const (
 	soon = 2 * time.Millisecond
 	// retryEvery is the wait after a failure, and between tries of what is set aside.
 	retryEvery = time.Second
-	// flushTime bounds a flush. Nothing is lost after it, so a long backlog need not slow a deploy.
+	// flushTime bounds each of a stop's two flushes. Nothing is lost after it, so a long backlog need not slow a deploy.
 	flushTime = 5 * time.Second
 	// countTime bounds a count of the backlog.
 	countTime = 2 * time.Second
@@ -41,7 +41,6 @@ type relay struct {
 	running      sync.WaitGroup
 
 	added               chan struct{} // has a value if an event was added since the last look
-	flushed             atomic.Bool   // and no event was added since
 	maxPayload          atomic.Int64  // copied from the connection, whose lock Add must not wait for
 	connected, setAside atomic.Bool   // as last seen, for the probe
 }
@@ -69,7 +68,6 @@ func (r *relay) open(ctx context.Context) error {
 
 // expect tells the relay that a row may be committed any moment.
 func (r *relay) expect() {
-	r.flushed.Store(false)
 	select {
 	case r.added <- struct{}{}:
 	default:
@@ -88,10 +86,10 @@ func (r *relay) lookAtLink() (connected bool) {
 // state is the detail in the ready probe.
 func (r *relay) state() string {
 	switch {
-	case r.fresh.failing.Load() || r.aside.failing.Load():
-		return "failing"
 	case !r.connected.Load():
 		return "waiting for the broker"
+	case r.fresh.failing.Load() || r.aside.failing.Load():
+		return "failing"
 	case r.setAside.Load():
 		return "events set aside"
 	}
@@ -119,11 +117,11 @@ func (r *relay) relayFresh(ctx context.Context) {
 func (r *relay) retry(ctx context.Context) {
 	for after := ""; !event.Fired(r.halted); {
 		res, err := r.aside.turn(ctx, rowsSetAside(after))
-		if err == nil && res.first == 0 && after != "" {
+		if err == nil && !r.aside.hasRows && after != "" {
 			after = ""
 			continue
 		}
-		r.setAside.Store(res.first != 0)
+		r.setAside.Store(r.aside.hasRows)
 		if res.lastRefused != nil {
 			after = res.lastRefused.subject
 		}
@@ -144,34 +142,29 @@ func (r *relay) sleep(d time.Duration, wake <-chan struct{}) bool {
 	return false
 }
 
-// flush waits for the lanes, ours or another replica's, to publish what was committed before it began.
-func (r *relay) flush(ctx context.Context) {
-	if r.flushed.Load() {
-		return
-	}
-	defer r.flushed.Store(true)
-	ctx, cancel := within(ctx, flushTime)
+// flush waits for the fresh events that were committed before it began.
+func (r *relay) flush(ctx context.Context) { r.await(ctx, freshRows(), flushTime) }
+
+// await waits for a lane, ours or another replica's, to take the rows that are there now.
+// It gives up at once without the broker or the database.
+func (r *relay) await(ctx context.Context, s selection, limit time.Duration) {
+	ctx, cancel := within(ctx, limit)
 	defer cancel()
 	before, err := r.table.backlog(ctx)
-	await := func(ctx context.Context, s selection) {
-		for err == nil && r.lookAtLink() {
-			if first, err := r.table.first(ctx, s); err != nil || first == 0 || first > before.lastPosition {
-				return
-			}
-			r.expect()
-			r.sleep(5*soon, nil)
+	for err == nil && r.lookAtLink() {
+		if first, err := r.table.first(ctx, s); err != nil || first == 0 || first > before.lastPosition {
+			return
 		}
+		r.expect()
+		r.sleep(5*soon, nil)
 	}
-	await(ctx, freshRows())
-	oneTry, cancel := context.WithTimeout(ctx, retryEvery*3/2) // an election just now may have set some aside
-	defer cancel()
-	await(oneTry, rowsSetAside(""))
 }
 
-// close lets the batches in hand finish, since cutting one would repeat its events. What is
-// left is not lost, so it fails no stop.
+// close flushes, and lets the batches in hand finish, since cutting one would repeat its
+// events. What is left is not lost, so it fails no stop.
 func (r *relay) close(ctx context.Context) {
 	r.flush(ctx)
+	r.await(ctx, rowsSetAside(""), retryEvery*3/2) // one more try: an election may have set some aside
 	close(r.halted)
 	batches, cancel := within(ctx, batchTime+publishTime+countTime)
 	defer cancel()

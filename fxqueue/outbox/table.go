@@ -100,7 +100,7 @@ func (t *table) open(ctx context.Context) error {
 	return nil
 }
 
-// first returns the position of the selection's first row, or 0. It is all that an idle relay asks.
+// first returns the position of the selection's first row, or 0.
 func (t *table) first(ctx context.Context, s selection) (position int64, err error) {
 	err = t.db.QueryRowContext(ctx, t.sql(`SELECT position`+s.from+` LIMIT 1`), s.args...).Scan(&position)
 	if errors.Is(err, sql.ErrNoRows) {
@@ -143,7 +143,9 @@ func (t *table) withBatch(ctx context.Context, s selection, publish func([]*row)
 	if err != nil {
 		return err
 	}
-	publish(batch)
+	if publish(batch); len(batch) == 0 {
+		return nil
+	}
 	if tx == nil {
 		if tx, err = t.db.BeginTx(ctx, nil); err != nil {
 			return err

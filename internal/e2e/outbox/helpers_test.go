@@ -88,9 +88,9 @@ func (w *world) open() *sql.DB {
 	return db
 }
 
-func (w *world) exec(query string, args ...any) {
+func (w *world) exec(query string) {
 	w.Helper()
-	if _, err := w.db.Exec(query, args...); err != nil {
+	if _, err := w.db.Exec(query); err != nil {
 		w.Fatal(err)
 	}
 }

@@ -130,12 +130,16 @@ func replicasTakeTurns(w *world) {
 
 // batchesWalkTheIndex has the statistics of an empty table, as a backlog's first minute does.
 func batchesWalkTheIndex(w *world) {
-	w.start().stop()
-	const events = 10_000
-	w.exec(`ALTER TABLE fxgrace_outbox SET (autovacuum_enabled = false)`)
-	w.fill(events, "", "'orders.' || (i % 50)")
-	w.source += "&application_name=walker"
+	const events = 20_000
 	a := w.start()
+	a.db.SetMaxOpenConns(1)
+	w.exec(`ALTER TABLE fxgrace_outbox SET (autovacuum_enabled = false)`)
+	w.exec(`VACUUM ANALYZE fxgrace_outbox`)
+	for i := range 10 { // the driver's prepared statements get their plans while the table is tiny
+		a.commit(event("orders.0", fmt.Sprint("early", i)))
+		w.awaitRows("true", 0)
+	}
+	w.fill(events-10, "", "'orders.' || (i % 50)")
 	testkit.Until(w, "all is published", func() bool { return must(w.stream.Info(w.Context())).State.Msgs == events })
 	a.stop()
 	a.db.Close() // a connection reports its statistics as it ends

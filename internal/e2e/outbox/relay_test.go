@@ -5,6 +5,7 @@ package outbox_test
 import (
 	"bytes"
 	"context"
+	"database/sql"
 	"fmt"
 	"reflect"
 	"strings"
@@ -155,6 +156,16 @@ func stopFlushes(w *world) {
 		w.Errorf("the report has %+v", tally)
 	}
 	w.wantIDs("Servers", "Workers", "Resources")
+
+	// This transaction is open through the Workers phase.
+	var open *sql.Tx
+	if w.driver == "pgx" {
+		a = w.start(fx.Invoke(func(lc fx.Lifecycle) { lc.Append(fx.StopHook(func() error { return open.Commit() })) }))
+		open = a.begin(event("orders.1", "open"))
+		if tally := a.stop(); tally != (fxdrain.Tally{Finished: 1}) {
+			w.Errorf("with a late commit the report has %+v", tally)
+		}
+	}
 
 	// This hook runs before any module's resources stop.
 	a = w.start(commitsAtStop(fxdrain.Servers), fx.Invoke(func(lc fx.Lifecycle) { lc.Append(fx.StopHook(func() error { return a.db.Close() })) }))
