@@ -139,17 +139,24 @@ func batchesWalkTheIndex(w *world) {
 		a.commit(event("orders.0", fmt.Sprint("early", i)))
 		w.awaitRows("true", 0)
 	}
-	w.fill(events-10, "", "'orders.' || (i % 50)")
-	testkit.Until(w, "all is published", func() bool { return must(w.stream.Info(w.Context())).State.Msgs == events })
+	// The backlog goes behind an event that another replica is retrying, so its batches need no broker.
+	other := must(w.db.Begin())
+	defer func() { _ = other.Rollback() }()
+	must(other.Exec(`SELECT pg_advisory_xact_lock('fxgrace_outbox'::regclass::oid::int, 2)`))
+	w.exec(`INSERT INTO fxgrace_outbox (subject, message_id, refusal) VALUES ('orders.0', 'first', 'once')`)
+	a.awaitState("events set aside")
+	w.fill(events, "", "'orders.0'")
+	w.awaitRows(fmt.Sprint("refusal = 'once' AND position = ", 10+1+events), 1)
+	w.exec(`TRUNCATE fxgrace_outbox`) // or the stop would count it
 	a.stop()
 	a.db.Close() // a connection reports its statistics as it ends
 	var read int
 	testkit.Until(w, "the statistics are in", func() bool {
-		return w.db.QueryRow(`SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relid = 'fxgrace_outbox'::regclass AND n_tup_del = $1`, events).Scan(&read) == nil
+		return w.db.QueryRow(`SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relid = 'fxgrace_outbox'::regclass AND n_tup_upd = $1`, events).Scan(&read) == nil
 	})
 	w.Logf("%d rows were read", read)
 	if read > 8*events {
-		w.Errorf("%d rows were read to publish %d", read, events)
+		w.Errorf("%d rows were read to move %d", read, events)
 	}
 }
 
