@@ -89,7 +89,8 @@ func newClient(o Options, streams []Stream, seq *fxdrain.Sequence, tracing *hand
 	c.group = consume.NewGroup(consume.Config{
 		Link: c.link, Letters: c.letters, Stop: seq, Report: report, ExitWhenHung: o.ExitWhenHung, Log: log, Timers: t.Consume,
 		History: history.New(c.link, history.Config{
-			Stream: o.DeadLetterStream + "_HISTORY", Disabled: o.DisableHistory, Timeout: o.PublishTimeout, Log: log, Timers: t.History,
+			Stream: o.DeadLetterStream + "_HISTORY", ProgressStream: o.DeadLetterStream + "_PROGRESS",
+			Disabled: o.DisableHistory, Timeout: o.PublishTimeout, Log: log, Timers: t.History,
 		}),
 	})
 	return c, nil

@@ -132,7 +132,7 @@ func TestHistoryFormat1Since(t *testing.T) {
 		wantFailures(t, s.URL(), b, 3)
 		first, second := must(records.NextMsg(testkit.Patience)).Header, must(records.NextMsg(testkit.Patience)).Header
 		since, err := time.Parse("2006-01-02T15:04:05.999999999Z", first.Get("Fxgrace-Since"))
-		if err != nil || since.Before(began) || since.After(time.Now()) || fmt.Sprint(first) != fmt.Sprint(second) {
+		if err != nil || since.Before(began) || since.After(time.Now()) || first.Get("Fxgrace-Since") != second.Get("Fxgrace-Since") {
 			t.Errorf("the headers are %v and %v", first, second)
 		}
 	})
@@ -217,9 +217,10 @@ func TestReplicasWithAndWithoutAHistoryShareAMessage(t *testing.T) {
 	c.Handle = g.then(c.Handle)
 	a := start(t, s.URL(), consume(c))
 	testkit.Receive(t, g.entered)
-	stopped := a.stopping()
+	ok(a.client.Pause("ORDERS", "billing"))
 	g.open()
-	ok(testkit.Receive(t, stopped))
+	a.awaitLog("will be retried")
+	a.stop()
 	b.bounce(4)
 	wantFailures(t, s.URL(), b, 2)
 }

@@ -2,6 +2,7 @@ package fxqueue
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -24,6 +25,26 @@ type Message struct {
 	// Sequence is the message's place in its stream, the same on every attempt.
 	// It is zero in a [Subscription].
 	Sequence uint64
+	// Progress is the last checkpoint, or nil. See [Message.Checkpoint].
+	Progress []byte
+}
+
+// Checkpoint stores a long job's progress, of at most 64 KiB, and restarts the
+// handler's timeout. The message's next run finds it in Progress, on any replica,
+// after a deploy, a crash or a failure. Pass the handler's context, or one derived from it.
+//
+// Return any error that Checkpoint gives. Once a stop has begun, it stores the
+// progress and returns one that gives the message up at no cost in attempts. It also
+// returns one if ctx has ended, if the progress could not be stored, and if the
+// message has gone to another replica, whose progress it then leaves alone.
+//
+// Progress is deleted when the message is acked or becomes a dead letter. So a replay
+// starts with none, and its checkpoints store nothing. A [Subscription] cannot make any.
+func (m *Message) Checkpoint(ctx context.Context, progress []byte) error {
+	if err := handle.Checkpoint(ctx, (*handle.Message)(m), progress); err != nil {
+		return fmt.Errorf("fxqueue: checkpoint: %w", err)
+	}
+	return nil
 }
 
 // Origin says where the message that is being handled comes from.

@@ -36,6 +36,10 @@ type Middleware struct {
 // IsPermanent says whether err was marked with [Permanent].
 func IsPermanent(err error) bool { return handle.IsPermanent(err) }
 
+// IsSnooze says whether err is no failure, and only puts its message off: it is
+// from [Snooze], or from [Message.Checkpoint] during a stop.
+func IsSnooze(err error) bool { return handle.IsSnooze(err) }
+
 // RetryDelayOf returns the delay of an error that was marked with [RetryAfter].
 func RetryDelayOf(err error) (delay time.Duration, ok bool) { return handle.RetryDelayOf(err) }
 

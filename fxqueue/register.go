@@ -81,7 +81,7 @@ func (r registrar) newHandler(origin handle.Origin, timeout time.Duration, f Han
 	f, err := chain(r.middleware, f)
 	return handle.New(handle.Config{
 		Func:   func(ctx context.Context, m *handle.Message) error { return f(ctx, (*Message)(m)) },
-		Origin: origin, Timeout: timeout, Tracing: r.client.tracing, Durations: r.durations,
+		Origin: origin, Timeout: timeout, Stopping: r.client.seq.Draining(), Tracing: r.client.tracing, Durations: r.durations,
 	}), err
 }
 

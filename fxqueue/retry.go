@@ -23,3 +23,8 @@ func RetryAfter(err error, delay time.Duration) error {
 	}
 	return handle.DelayedError{Err: err, Delay: delay}
 }
+
+// Snooze returns an error that has a [Consumer] run the message again after delay,
+// at no cost in attempts and however often. It is for a rate limit, or for work that is
+// not yet due. A delay that is not positive means the consumer's RetryDelay.
+func Snooze(delay time.Duration) error { return handle.SnoozeError{Delay: delay} }

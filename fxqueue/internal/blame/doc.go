@@ -23,8 +23,8 @@
 // The server sends every retry that is due before any new message, so the only
 // way to reach new messages is to put retries off, unrun and uncounted. That
 // happens to a retry when new messages wait and retries have had half of the
-// workers' time, and in an outage to all but one a second. A message that has
-// neither failed nor met a crash is never put off.
+// workers' time, and in an outage to all but one a second. One that was snoozed has
+// only the first limit. Any other that has neither failed nor met a crash is never put off.
 //
 // # Crashes
 //

@@ -91,8 +91,8 @@ func (j *Judge) Admit(sequence uint64, delivery int, stored Record, d Durable, n
 		return run
 	case suspect:
 		return j.admitSuspect(run, d, now)
-	case run.troubled:
-		outage := j.outage(d) && !j.trust.witnesses(run.sinceOr(now))
+	case run.troubled || run.Snoozed:
+		outage := run.troubled && j.outage(d) && !j.trust.witnesses(run.sinceOr(now))
 		if run.charged, run.budgeted = j.budget.admit(outage, d.NewWaiting, j.process.timers.Turn, now); !run.budgeted {
 			run.Step = PutOff
 			return run
@@ -138,6 +138,15 @@ func (j *Judge) PutOffFor(d Durable) time.Duration {
 	return min(max(time.Duration(d.Unacked)*t.Turn/putOffsPerTurn, t.Turn), t.MaxWait)
 }
 
+// Advance takes the news that a long run has made progress. That clears the message of
+// its crashes, since one that gets further each time comes to an end by itself.
+func (j *Judge) Advance(run *Run) {
+	if run.Suspected() {
+		j.process.leave()
+	}
+	run.Step, run.State, run.Crashes = Plain, Ended, 0
+}
+
 // Result is how a run ended.
 type Result uint8
 
@@ -145,7 +154,7 @@ const (
 	Succeeded Result = iota
 	Failed
 	// Void says nothing of the handler's health: the run did not start, a stop cut
-	// it short, or the handler itself ruled that the message is bad.
+	// it short, or the handler itself snoozed the message or ruled that it is bad.
 	Void
 )
 

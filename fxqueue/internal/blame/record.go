@@ -16,6 +16,8 @@ type Record struct {
 	// Since is when the message first failed or first ran as a suspect, by that replica's
 	// clock. It is zero if it has not, or if the record's writer does not keep the time.
 	Since time.Time
+	// Snoozed says that its handler has asked for it to come back, which is no failure.
+	Snoozed bool
 }
 
 // State says how far a delivery got. Running and Accused are written before the

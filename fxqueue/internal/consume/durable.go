@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/fxhealth"
@@ -50,7 +51,10 @@ func (g *Group) AddDurable(config DurableConfig) *Durable {
 	log := s.Log.With(zap.String("stream", stream), zap.String("consumer", name))
 	d := &Durable{Stream: stream, Name: name, Handler: config.Handler, Workers: config.Workers, shared: s, log: log, workers: newWorkers(s, config.Handler, config.Workers, log)}
 
-	tracker := s.History.Track(history.Consumer{Stream: stream, Name: name, MaxAttempts: config.Retry.MaxAttempts})
+	tracker := s.History.Track(history.Consumer{
+		Stream: stream, Name: name, MaxAttempts: config.Retry.MaxAttempts,
+		Info: func() *jetstream.ConsumerInfo { return d.Feed.Info() },
+	})
 	d.Feed = pull.New(s.Link, pull.Config{
 		Durable: config.Durable, Workers: config.Workers, OnArrival: func(m pull.Message) { tracker.Expect(historyMessage(m)) },
 		Stopping: s.Stop.Draining(), FinishedInStop: s.Report.AddFinished, Log: log, Timers: s.Timers.Feed,

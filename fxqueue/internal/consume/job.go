@@ -2,6 +2,7 @@ package consume
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"time"
 
@@ -19,16 +20,19 @@ import (
 // true to what is happening, so that the next delivery can tell a crash from
 // anything else. Its steps are admit, enter, the handler, and leave.
 //
-// One goroutine has it at a time, except between enter and leave, when a stop may change its record.
+// One goroutine has it at a time, except between enter and leave. A checkpoint and
+// the beginning of a stop may then both change its record, and each takes mu.
 type job struct {
 	processor *processor
 	delivery  pull.Delivery
 	original  []byte // what was published, for a dead letter, since the handler may change the message
 	attempt   int    // Message.Attempt
 
+	mu     sync.Mutex
 	entry  history.Entry
 	run    blame.Run
 	marked bool // the stored record may say that the message is running
+	lost   bool // a checkpoint has found that another replica has the message
 
 	reopen   func() (heldUp time.Duration) // nil unless it runs alone
 	endWatch func()                        // nil unless enter marked it
@@ -102,11 +106,33 @@ func (j *job) mark(ctx context.Context, w *handle.Worker) {
 		case <-returned:
 		case <-s.Stop.Draining():
 			if !s.ExitWhenHung || !w.Hung() {
+				j.mu.Lock()
+				defer j.mu.Unlock()
 				j.unmark(ctx)
 			}
 		}
 	})
 	j.endWatch = func() { close(returned); watch.Wait() }
+}
+
+// Keep stores a checkpoint. New progress shows that the message is no poison, so it is no longer marked or held apart.
+func (j *job) Keep(progress []byte) error {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	advanced, err := j.entry.Checkpoint(j.run.Record, progress)
+	j.lost = j.lost || errors.Is(err, history.ErrLost)
+	if !advanced || j.run.Step == blame.Plain {
+		return err
+	}
+	s := j.processor.shared
+	j.processor.judge.Advance(&j.run)
+	if j.reopen != nil {
+		s.process.HeldUp(j.reopen(), time.Now())
+	}
+	ctx, cancel := context.WithTimeout(s.Link.Context(), s.Timers.Feed.SlowLink)
+	defer cancel()
+	j.save(ctx)
+	return nil
 }
 
 // leave ends the message's turn, and gives the judge the result of its run.

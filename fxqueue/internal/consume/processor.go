@@ -26,7 +26,9 @@ import (
 //	the judge quarantines it          a dead letter, unrun
 //	its turn has not come             put off, at no cost
 //	the handler returns nil           acked
-//	it fails after the work deadline  handed back, at no cost
+//	a checkpoint found it lost        left to the replica that has it
+//	it snoozes                        retried after its delay, at no cost
+//	it fails once a stop has begun    handed back, at no cost
 //	it fails while a need is down     handed back, at no cost
 //	its last failure counts           a dead letter, or retried if that cannot be stored
 //	it fails otherwise                retried after a delay; the judge says at what cost
@@ -63,6 +65,14 @@ func (p *processor) process(ctx context.Context, d pull.Delivery, w *handle.Work
 		p.laterInOrder(func() { p.quarantine(ctx, j) })
 		return
 	}
+	progress, err := j.entry.Progress(ctx)
+	if err != nil {
+		p.judge.End(&j.run, blame.Void, 0, time.Now())
+		fields := j.fields(p.trace(ctx, j), zap.Error(err))
+		p.putOff(j)
+		p.log.Warn("a message is put off, since its progress cannot be read", fields...)
+		return
+	}
 	if j.run.Suspected() {
 		p.log.Warn("a message may have crashed the process, and runs as a suspect",
 			j.fields(p.trace(ctx, j), zap.Int("crashes", j.run.Crashes), zap.Bool("alone", j.run.Step == blame.Alone))...)
@@ -71,11 +81,13 @@ func (p *processor) process(ctx context.Context, d pull.Delivery, w *handle.Work
 		p.handBack(ctx, j)
 		return
 	}
-	m := &handle.Message{Subject: d.Msg.Subject, Data: d.Msg.Data, Header: d.Msg.Header, Attempt: j.attempt, Deliveries: d.Deliveries, Sequence: d.Sequence}
-	w.Run(handle.Input{Message: m, Published: int64(d.Stored)}, func(result handle.Result) {
+	m := &handle.Message{
+		Subject: d.Msg.Subject, Data: d.Msg.Data, Header: d.Msg.Header, Attempt: j.attempt, Deliveries: d.Deliveries, Sequence: d.Sequence, Progress: progress,
+	}
+	w.Run(handle.Input{Message: m, Published: int64(d.Stored), Keeper: j}, func(result handle.Result) {
 		took := time.Since(result.Began)
 		p.feed.RecordPace(took)
-		j.leave(ctx, evidence(ctx, result.Err), took, result.Began.Add(took))
+		j.leave(ctx, evidence(result.Err), took, result.Began.Add(took))
 		if result.Err == nil {
 			p.succeed(j)
 		} else {
@@ -85,11 +97,11 @@ func (p *processor) process(ctx context.Context, d pull.Delivery, w *handle.Work
 }
 
 // evidence says what a handler's result shows of its health.
-func evidence(ctx context.Context, err error) blame.Result {
+func evidence(err error) blame.Result {
 	switch {
 	case err == nil:
 		return blame.Succeeded
-	case ctx.Err() != nil, handle.IsPermanent(err):
+	case handle.IsSnooze(err), handle.IsPermanent(err):
 		return blame.Void
 	}
 	return blame.Failed
@@ -131,14 +143,46 @@ func (p *processor) succeed(j *job) {
 func (p *processor) fail(ctx context.Context, j *job, result handle.Result) {
 	fields := j.fields(result.Context, zap.Error(redact.Error(result.Err)), usercode.Stack(result.Err))
 	settle := func() { p.settleFailure(ctx, j, result, fields) }
+	snooze, snoozed := handle.SnoozeOf(result.Err)
+	// A handler that hangs may be why the app is stopping, and must not get to do that for ever.
+	stopped := event.Fired(p.shared.Stop.Draining()) && !handle.IsPermanent(result.Err) && !(result.Hung && p.shared.ExitWhenHung)
 	switch {
+	case j.lost:
+		j.delivery.Drop()
+		p.log.Warn("a message has gone to another replica, and is left to it", fields...)
 	case ctx.Err() != nil:
 		p.interrupt(ctx, j, fields) // on the worker, which the stop waits for
+	case snoozed && !snooze.Stopping:
+		p.later(func() { p.snooze(ctx, j, snooze.Delay) })
+	case stopped:
+		p.handOver(ctx, j, result.Err, fields) // on the worker, so that the next message cannot overtake it
 	case handle.IsPermanent(result.Err) || p.judge.Last(&j.run):
 		p.laterInOrder(settle)
 	default:
 		p.later(settle)
 	}
+}
+
+// snooze has the message come back after delay. Its record puts it under the budget, or it could starve new messages.
+func (p *processor) snooze(ctx context.Context, j *job, delay time.Duration) {
+	j.run.Snoozed, j.run.Crashes = true, 0
+	j.save(ctx)
+	j.entry.Return()
+	if delay <= 0 {
+		delay = p.config.Retry.Delay
+	}
+	j.delivery.Retry(delay)
+}
+
+// handOver returns a message whose handler gave up during a stop. A delay that it asked for still holds.
+func (p *processor) handOver(ctx context.Context, j *job, err error, fields []zap.Field) {
+	if delay, _ := handle.RetryDelayOf(err); delay > 0 {
+		j.unmark(ctx)
+		j.delivery.Retry(delay)
+	} else {
+		p.handBack(ctx, j)
+	}
+	p.log.Info("a handler gave its message up during the stop, which costs it no attempt", fields...)
 }
 
 // settleFailure retries a message that has failed, or makes it a dead letter.

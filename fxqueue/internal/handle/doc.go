@@ -1,6 +1,6 @@
 // Package handle runs users' code. A [Handler] is the one path by which that code
 // gets a message, from a consumer, a subscription or a replay. It applies the
-// timeout, makes an error of a panic or runtime.Goexit, and records the span and
+// timeout, which a checkpoint restarts, makes an error of a panic or runtime.Goexit, and records the span and
 // the duration. A [Pool] gives a handler its workers, and notices those that hang.
 //
 // The package does not know where messages come from, and settles none: it hands
@@ -9,5 +9,6 @@
 // # Locks and goroutines
 //
 // Each worker is a goroutine, which [Pool.Stop] waits for or gives up on.
-// [Pool.Watch] runs on its caller's. The only lock is in each run's context.
+// [Pool.Watch] runs on its caller's. Each run has a lock for its checkpoints, and
+// under that, one for its timeout.
 package handle

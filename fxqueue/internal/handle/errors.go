@@ -28,3 +28,28 @@ func RetryDelayOf(err error) (delay time.Duration, ok bool) {
 	delayed, ok := errors.AsType[DelayedError](err)
 	return delayed.Delay, ok
 }
+
+// SnoozeError is the error of fxqueue.Snooze, and of a checkpoint during a stop.
+type SnoozeError struct {
+	Delay    time.Duration
+	Stopping bool
+}
+
+func (e SnoozeError) Error() string {
+	if e.Stopping {
+		return "the app is stopping"
+	}
+	return "snoozed for " + e.Delay.String()
+}
+
+// SnoozeOf returns the SnoozeError in err, unless err is also permanent.
+func SnoozeOf(err error) (snooze SnoozeError, ok bool) {
+	snooze, ok = errors.AsType[SnoozeError](err)
+	return snooze, ok && !IsPermanent(err)
+}
+
+// IsSnooze says whether SnoozeOf finds one.
+func IsSnooze(err error) bool {
+	_, ok := SnoozeOf(err)
+	return ok
+}

@@ -3,6 +3,7 @@ package handle
 import (
 	"context"
 	"errors"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -22,6 +23,7 @@ type Message struct {
 	Attempt    int
 	Deliveries int
 	Sequence   uint64
+	Progress   []byte
 }
 
 // Origin is fxqueue.Origin, and converts to it.
@@ -37,6 +39,7 @@ type Input struct {
 	Message   *Message
 	Published int64     // when its stream stored it, in Unix nanoseconds, or zero
 	Request   *nats.Msg // to reply to if the run succeeds, or nil
+	Keeper    Keeper    // stores checkpoints; without one they only restart the timeout
 }
 
 // Result is how a run ended.
@@ -44,6 +47,8 @@ type Result struct {
 	// Err is nil for success, and a *usercode.Crash after a panic or runtime.Goexit.
 	Err   error
 	Began time.Time
+	// Hung says that a worker's run failed after it had ignored its timeout.
+	Hung bool
 	// Context is the innermost one that the user's code had. It is only for its
 	// values, such as the trace to log with.
 	Context context.Context
@@ -56,6 +61,8 @@ type Config struct {
 	Origin Origin
 	// Timeout ends Func's context, if it is positive.
 	Timeout time.Duration
+	// Stopping is closed when the app's stop begins. Checkpoints then return an error.
+	Stopping <-chan struct{}
 	// Tracing and Durations are nil in an app without traces or metrics.
 	Tracing   *Tracing
 	Durations metric.Float64Histogram
@@ -89,7 +96,7 @@ func (h *Handler) Trace(ctx context.Context, header nats.Header) context.Context
 	return h.config.Tracing.extract(ctx, header)
 }
 
-// Stats counts a handler's runs.
+// Stats counts a handler's runs. One that snoozes is neither handled nor failed.
 type Stats struct{ Running, Handled, Failed int64 }
 
 // Stats returns the counts so far.
@@ -98,15 +105,15 @@ func (h *Handler) Stats() Stats { return Stats{h.running.Load(), h.handled.Load(
 // Run calls the user's code and then done, on the calling goroutine. The result
 // goes to a callback because after runtime.Goexit, Run does not return.
 func (h *Handler) Run(ctx context.Context, in Input, done func(Result)) {
-	h.run(ctx, in, time.Now(), done)
+	h.run(ctx, in, time.Now(), nil, done)
 }
 
-func (h *Handler) run(ctx context.Context, in Input, began time.Time, done func(Result)) {
+func (h *Handler) run(ctx context.Context, in Input, began time.Time, w *Worker, done func(Result)) {
 	var span trace.Span
 	if h.config.Tracing != nil {
 		ctx, span = h.config.Tracing.startProcess(ctx, h.config.Origin, in.Message)
 	}
-	run := &runContext{Context: ctx, handler: h, published: in.Published, request: in.Request}
+	run := &runContext{Context: ctx, handler: h, published: in.Published, request: in.Request, keeper: in.Keeper, worker: w}
 	if h.config.Timeout > 0 {
 		run.limit.parent, run.limit.deadline = ctx, began.Add(h.config.Timeout)
 		run.Context = &run.limit
@@ -119,10 +126,11 @@ func (h *Handler) run(ctx context.Context, in Input, began time.Time, done func(
 		}
 		return run.respond()
 	}, func(err error) {
+		run.endCheckpoints()
 		h.running.Add(-1)
 		if err == nil {
 			h.handled.Add(1)
-		} else {
+		} else if !IsSnooze(err) {
 			h.failed.Add(1)
 		}
 		if h.durations != nil {
@@ -143,10 +151,15 @@ func (h *Handler) run(ctx context.Context, in Input, began time.Time, done func(
 // state, so that a run makes one allocation.
 type runContext struct {
 	context.Context
-	limit     lazyDeadline
+	limit     timeout
 	handler   *Handler
 	published int64
 	request   *nats.Msg
+	keeper    Keeper
+	worker    *Worker // nil in a replay
+
+	mu       sync.Mutex // held through a checkpoint
+	returned bool
 
 	// Atomic, because a middleware may call the handler on another goroutine.
 	reply     atomic.Pointer[[]byte]

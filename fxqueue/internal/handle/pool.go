@@ -47,7 +47,7 @@ type Pool struct {
 type Worker struct {
 	pool      *Pool
 	goroutine atomic.Pointer[stacks.ID]
-	began     atomic.Int64  // when its handler did, as a time.Duration since the pool was born; zero between handlers
+	began     atomic.Int64  // when its handler did or last made a checkpoint, as a time.Duration since the pool was born; zero between handlers
 	sequence  atomic.Uint64 // of that handler's message
 }
 
@@ -100,12 +100,15 @@ func (w *Worker) work(next func(ctx context.Context, w *Worker) (more bool)) {
 func (w *Worker) Run(in Input, done func(Result)) {
 	began := time.Now()
 	w.sequence.Store(in.Message.Sequence)
-	w.began.Store(int64(max(began.Sub(w.pool.born), 1)))
-	w.pool.config.Handler.run(w.pool.ctx, in, began, func(result Result) {
+	w.begin(began)
+	w.pool.config.Handler.run(w.pool.ctx, in, began, w, func(result Result) {
+		result.Hung = result.Err != nil && w.Hung()
 		w.began.Store(0)
 		done(result)
 	})
 }
+
+func (w *Worker) begin(now time.Time) { w.began.Store(int64(max(now.Sub(w.pool.born), 1))) }
 
 // Hung says whether w is in a handler that has ignored its timeout.
 func (w *Worker) Hung() bool { return w.overdue() != 0 }

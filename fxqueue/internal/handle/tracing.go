@@ -121,13 +121,15 @@ func validText(s string) string { return strings.ToValidUTF8(s, "\uFFFD") }
 func endSpan(span trace.Span, err error) {
 	if err != nil {
 		span.SetAttributes(attrErrorType.String(errorType(err)))
+	}
+	if err != nil && !IsSnooze(err) {
 		span.SetStatus(codes.Error, validText(redact.Error(err).Error()))
 	}
 	span.End()
 }
 
 // errorTypes are the results of errorType.
-var errorTypes = [...]string{"panic", "permanent", "retry_after", "timeout", "_OTHER"}
+var errorTypes = [...]string{"panic", "permanent", "snooze", "retry_after", "timeout", "_OTHER"}
 
 // errorType sorts errors into a few kinds, since a label may not have many values.
 func errorType(err error) string {
@@ -137,6 +139,8 @@ func errorType(err error) string {
 		return "panic"
 	case IsPermanent(err):
 		return "permanent"
+	case IsSnooze(err):
+		return "snooze"
 	case delayed:
 		return "retry_after"
 	case errors.Is(err, context.DeadlineExceeded):

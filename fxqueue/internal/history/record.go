@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/fxgrace/fxgrace/fxqueue/internal/blame"
 )
@@ -17,15 +18,19 @@ import (
 // release is in optional headers, and the body is what that release wrote.
 const recordFormat = 1
 
-// headerSince holds blame.Record.Since, unless that is zero.
-const headerSince = "Fxgrace-Since"
+const (
+	headerSince    = "Fxgrace-Since"    // blame.Record.Since, unless that is zero
+	headerSnoozed  = "Fxgrace-Snoozed"  // "true" or absent
+	headerProgress = "Fxgrace-Progress" // the same
+)
 
 var errRecordFormat = errors.New("a record is damaged, or has a format that this version does not read")
 
 // record is what is stored of one message. The zero value stands for nothing.
 type record struct {
 	blame.Record
-	sequence uint64 // in the history's stream
+	version
+	hasProgress bool // the message has made a checkpoint, or has begun to
 }
 
 // recordBody is the stored form of a blame.Record.
@@ -43,17 +48,31 @@ func (r record) encode(subject string) *nats.Msg {
 	if !r.Since.IsZero() {
 		msg.Header.Set(headerSince, r.Since.UTC().Format(time.RFC3339Nano))
 	}
+	if r.Snoozed {
+		msg.Header.Set(headerSnoozed, "true")
+	}
+	if r.hasProgress {
+		msg.Header.Set(headerProgress, "true")
+	}
 	return msg
 }
 
-func decodeRecord(header nats.Header, data []byte, sequence uint64) (record, error) {
+// decodeRecord returns the zero record for nil.
+func decodeRecord(msg *jetstream.RawStreamMsg) (record, error) {
+	if msg == nil {
+		return record{}, nil
+	}
 	var body recordBody
-	if json.Unmarshal(data, &body) != nil || body.Format != recordFormat || body.Failures < 0 || body.Crashes < 0 {
+	if json.Unmarshal(msg.Data, &body) != nil || body.Format != recordFormat || body.Failures < 0 || body.Crashes < 0 {
 		return record{}, errRecordFormat
 	}
-	since, _ := time.Parse(time.RFC3339Nano, header.Get(headerSince)) // without it, the message only needs newer witnesses
+	since, _ := time.Parse(time.RFC3339Nano, msg.Header.Get(headerSince)) // without it, the message only needs newer witnesses
 	return record{
-		Record:   blame.Record{Delivery: body.Delivery, State: body.State, Failures: body.Failures, Crashes: body.Crashes, Since: since},
-		sequence: sequence,
+		Record: blame.Record{
+			Delivery: body.Delivery, State: body.State, Failures: body.Failures, Crashes: body.Crashes,
+			Since: since, Snoozed: msg.Header.Get(headerSnoozed) == "true",
+		},
+		version:     version{msg.Sequence, body.Delivery, msg.Time},
+		hasProgress: msg.Header.Get(headerProgress) == "true",
 	}, nil
 }

@@ -25,9 +25,17 @@ const (
 	maxCalls = 64
 )
 
+const makeRoom = "make room for the stream in the account and in its own limits"
+
+func rightsFor(stream string) string {
+	return fmt.Sprintf("let the user publish to %s.> and to $JS.API.STREAM.{INFO,CREATE,MSG.GET,MSG.DELETE}.%[1]s", stream)
+}
+
+var errUnusable = errors.New(`it cannot be used just now: the log says why, under "no history of messages can be kept"`)
+
 // store keeps records in their stream, one on each subject. It logs its own faults.
 // After one that every message would meet, it takes the stream to be unusable:
-// its methods then return false at once, until maintain has opened it again.
+// its methods then fail at once, until maintain has opened it again.
 type store struct {
 	config Config
 	once   broker.API
@@ -77,44 +85,56 @@ func SideStream(name string) broker.SideStream {
 }
 
 func (s *store) open(ctx context.Context) (jetstream.Stream, error) {
-	name, side := s.config.Stream, SideStream(s.config.Stream)
+	side := SideStream(s.config.Stream)
 	side.Source = s.source
 	stream, err := s.patient.EnsureSide(ctx, side)
 	if err != nil {
 		return nil, err
 	}
-	if has := stream.CachedInfo().Config; has.Retention != jetstream.LimitsPolicy || has.NoAck || !subject.MatchesAny(has.Subjects, name+".*.*.*.*") {
-		return nil, fmt.Errorf("the stream would not keep records: give it limits retention and the subject %q, and unset NoAck", name+".>")
+	if err := checkKeeps(stream); err != nil {
+		return nil, err
 	}
 	s.stream.Store(&stream)
 	return stream, nil
 }
 
+// checkKeeps refuses a stream that an operator has made in a way that would drop what we store.
+func checkKeeps(stream jetstream.Stream) error {
+	if has := stream.CachedInfo().Config; has.Retention != jetstream.LimitsPolicy || has.NoAck || !subject.MatchesAny(has.Subjects, has.Name+".*.*.*.*") {
+		return fmt.Errorf("the stream would not keep records: give it limits retention and the subject %q, and unset NoAck", has.Name+".>")
+	}
+	return nil
+}
+
 // read returns the record on a subject, which is zero if there is none.
 func (s *store) read(ctx context.Context, subject string) (found record, ok bool) {
 	ok = s.use(ctx, func(api broker.API, stream jetstream.Stream) error {
-		msg, err := api.LastMsg(ctx, stream, subject)
-		if errors.Is(err, jetstream.ErrMsgNotFound) {
-			return nil
-		} else if err != nil {
-			return err
+		msg, err := last(ctx, api, stream, subject)
+		if err == nil {
+			found, err = decodeRecord(msg)
 		}
-		found, err = decodeRecord(msg.Header, msg.Data, msg.Sequence)
 		return err
-	})
+	}) == nil
 	return found, ok
 }
 
-// write replaces the record on a subject, and returns its sequence.
-func (s *store) write(ctx context.Context, subject string, r record) (sequence uint64, ok bool) {
-	ok = s.use(ctx, func(api broker.API, _ jetstream.Stream) error {
-		ack, err := api.Store(ctx, r.encode(subject))
-		if err == nil {
-			sequence = ack.Sequence
-		}
+// write stores r in place of held, unless overtaken says that what it finds instead is a successor's. It returns r as stored.
+func (s *store) write(ctx context.Context, subject string, r record, held uint64, overtaken func(version) bool) (record, error) {
+	msg := r.encode(subject)
+	r.delivery = r.Delivery
+	err := s.use(ctx, func(api broker.API, stream jetstream.Stream) (err error) {
+		r.sequence, err = replace(ctx, api, stream, msg, held, func(stored *jetstream.RawStreamMsg) error {
+			found, err := decodeRecord(stored)
+			if overtaken(found.version) {
+				return ErrLost
+			}
+			r.hasProgress = r.hasProgress || found.hasProgress
+			*msg = *r.encode(subject)
+			return err
+		})
 		return err
 	})
-	return sequence, ok
+	return r, err
 }
 
 // remove deletes a record if it can. A failure here leaves the stream usable.
@@ -139,16 +159,16 @@ func (s *store) mayHaveExpired(stored time.Time) bool {
 	return age > 0 && time.Since(stored) > age
 }
 
-// use runs a read or a write, makes the stream again if it has vanished, and says whether all went well.
-func (s *store) use(ctx context.Context, request func(broker.API, jetstream.Stream) error) bool {
+// use runs a read or a write, and makes the stream again if it has vanished.
+func (s *store) use(ctx context.Context, request func(broker.API, jetstream.Stream) error) error {
 	if s.config.Disabled || !s.acquire(ctx) {
-		return false
+		return errUnusable
 	}
 	defer func() { <-s.calls }()
 	known := s.stream.Load()
 	if known == nil {
 		wait.Signal(s.missed)
-		return false
+		return errUnusable
 	}
 	err, cannotOpen := request(s.once, *known), false
 	if broker.Transient(err) || errors.Is(err, jetstream.ErrStreamNotFound) {
@@ -159,8 +179,8 @@ func (s *store) use(ctx context.Context, request func(broker.API, jetstream.Stre
 		}
 		cannotOpen = stream == nil
 	}
-	if err == nil || ctx.Err() != nil {
-		return err == nil
+	if err == nil || errors.Is(err, ErrLost) || ctx.Err() != nil {
+		return err
 	}
 	// A refusal by a full stream comes at once, and deletions can still make
 	// room. Other faults would cost every message a timeout or a denial.
@@ -168,7 +188,7 @@ func (s *store) use(ctx context.Context, request func(broker.API, jetstream.Stre
 		s.stream.Store(nil)
 	}
 	s.report(err)
-	return false
+	return err
 }
 
 // acquire waits for the first opening, and then for one of the places in calls.
@@ -190,11 +210,11 @@ func (s *store) report(err error) {
 	api, refused := errors.AsType[*jetstream.APIError](err)
 	switch {
 	case broker.IsDenied(err):
-		kind, fix = "denied", fmt.Sprintf("let the user publish to %s.> and to $JS.API.STREAM.{INFO,CREATE,MSG.GET,MSG.DELETE}.%[1]s", s.config.Stream)
+		kind, fix = "denied", rightsFor(s.config.Stream)
 	case broker.Transient(err):
 		kind = "silent"
 	case refused:
-		kind, fix = fmt.Sprint(api.ErrorCode), "make room for the stream in the account and in its own limits"
+		kind, fix = fmt.Sprint(api.ErrorCode), makeRoom
 	}
 	if s.firstOfKind(kind) {
 		s.config.Log.Warn("no history of messages can be kept: until it can, every delivery counts as an attempt and no crash is traced to its message",

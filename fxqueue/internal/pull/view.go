@@ -12,3 +12,7 @@ func (f *Feed) Info() *jetstream.ConsumerInfo {
 // Look asks for a look at the durable, and returns a channel that is closed when
 // that has ended. Those who ask within one Timers.Tick share a look.
 func (f *Feed) Look() <-chan struct{} { return f.binding.look() }
+
+// Drop settles a message that the server has since given to another replica. It says
+// nothing, since a NAK would take the message from that replica too.
+func (d Delivery) Drop() { d.acks.count(d.acks.ledger.Release(d.entry)) }

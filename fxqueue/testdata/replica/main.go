@@ -6,6 +6,8 @@
 //	ok       notes "handled ID" and succeeds
 //	fail     notes "failed ID" and fails
 //	flaky    fails at its first attempt, and is ok on later ones
+//	job      does a hundred steps, noting "step N" before each checkpoint, and is then ok
+//	stuck    makes the same checkpoint on every run, and is then ok
 //	exit     exits
 //	panic    panics in a goroutine of its own
 //	oom      allocates memory without end
@@ -14,6 +16,8 @@
 // subjects orders.NAME.>. WORKERS, ACK_WAIT and MAX_ACK_PENDING configure them.
 // DATABASE names a file: while it is missing, handlers fail, and no check shows
 // that. With BROKEN, every message is an exit.
+// With HOLD_AT, a job notes "held ID" after that many steps of each run, and
+// waits for a stop before their last checkpoint.
 // Replicas append their notes, with their process ID and the time, to the file JOURNAL.
 package main
 
@@ -24,6 +28,7 @@ import (
 	"fmt"
 	"log"
 	"os"
+	"strconv"
 	"time"
 
 	"github.com/caarlos0/env/v11"
@@ -42,9 +47,11 @@ type service struct {
 	MaxAckPending int           `env:"MAX_ACK_PENDING"`
 	Database      string        `env:"DATABASE"`
 	Broken        bool          `env:"BROKEN"`
+	HoldAt        int           `env:"HOLD_AT"`
 	Journal       string        `env:"JOURNAL,required"`
 
 	journal *os.File
+	seq     *fxdrain.Sequence
 }
 
 func main() {
@@ -64,7 +71,8 @@ func main() {
 		})).Run()
 }
 
-func (s service) consumers() (all []fxqueue.Consumer) {
+func (s service) consumers(seq *fxdrain.Sequence) (all []fxqueue.Consumer) {
+	s.seq = seq
 	for _, name := range s.Consumers {
 		all = append(all, fxqueue.Consumer{
 			Stream: "ORDERS", Name: name, Workers: s.Workers, Handle: s.handle,
@@ -83,7 +91,7 @@ func (s service) query() (err error) {
 
 var hoard [][]byte
 
-func (s service) handle(_ context.Context, m *fxqueue.Message) error {
+func (s service) handle(ctx context.Context, m *fxqueue.Message) error {
 	var id, action string
 	var milliseconds time.Duration
 	line, _, _ := bytes.Cut(m.Data, []byte("\n"))
@@ -94,6 +102,9 @@ func (s service) handle(_ context.Context, m *fxqueue.Message) error {
 	time.Sleep(milliseconds * time.Millisecond)
 	if err := s.query(); err != nil && action != "fail" {
 		s.note("unavailable", id)
+		return err
+	}
+	if err := s.work(ctx, m, id, action); err != nil {
 		return err
 	}
 	switch {
@@ -111,6 +122,24 @@ func (s service) handle(_ context.Context, m *fxqueue.Message) error {
 		}
 	}
 	s.note("handled", id)
+	return nil
+}
+
+func (s service) work(ctx context.Context, m *fxqueue.Message, id, action string) error {
+	if action == "stuck" {
+		return m.Checkpoint(ctx, []byte{1})
+	}
+	// The progress has a byte for each step that is done.
+	for first, step := len(m.Progress), len(m.Progress); action == "job" && step < 100; step++ {
+		s.note("step", strconv.Itoa(step))
+		if step+1-first == s.HoldAt {
+			s.note("held", id)
+			<-s.seq.Draining()
+		}
+		if err := m.Checkpoint(ctx, make([]byte, step+1)); err != nil {
+			return err
+		}
+	}
 	return nil
 }
 
