@@ -127,6 +127,7 @@ linters:
             - github.com/fxgrace/fxgrace/internal/
             - github.com/fxgrace/fxgrace/fxdrain$
             - github.com/fxgrace/fxgrace/fxhealth$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/blame$
             - github.com/fxgrace/fxgrace/fxqueue/internal/broker$
             - github.com/fxgrace/fxgrace/fxqueue/internal/handle$
             - github.com/fxgrace/fxgrace/fxqueue/internal/history$
@@ -141,10 +142,27 @@ linters:
             - go.uber.org/zap
             - github.com/nats-io/nats.go
             - github.com/fxgrace/fxgrace/internal/
+            - github.com/fxgrace/fxgrace/fxqueue/internal/durable$
             - github.com/fxgrace/fxgrace/fxqueue/internal/broker$
             - github.com/fxgrace/fxgrace/fxqueue/internal/ledger$
             - github.com/fxgrace/fxgrace/fxqueue/internal/subject$
             - github.com/fxgrace/fxgrace/fxqueue/internal/wait$
+        fxqueue-durable:
+          list-mode: strict
+          files: ["**/fxqueue/internal/durable/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/zap
+            - github.com/nats-io/nats.go
+            - github.com/fxgrace/fxgrace/internal/
+            - github.com/fxgrace/fxgrace/fxqueue/internal/broker$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/subject$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/wait$
+        fxqueue-blame:
+          list-mode: strict
+          files: ["**/fxqueue/internal/blame/*.go", "!$test"]
+          allow:
+            - $gostd
         fxqueue-history:
           list-mode: strict
           files: ["**/fxqueue/internal/history/*.go", "!$test"]
@@ -153,6 +171,7 @@ linters:
             - go.uber.org/zap
             - github.com/nats-io/nats.go
             - github.com/fxgrace/fxgrace/internal/
+            - github.com/fxgrace/fxgrace/fxqueue/internal/blame$
             - github.com/fxgrace/fxgrace/fxqueue/internal/broker$
             - github.com/fxgrace/fxgrace/fxqueue/internal/subject$
             - github.com/fxgrace/fxgrace/fxqueue/internal/wait$

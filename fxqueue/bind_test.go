@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -91,9 +90,9 @@ func TestEachDifferenceFromTheCodeIsNamedOnce(t *testing.T) {
 		t.Fatalf("the start warned of %q", got)
 	}
 
-	onServer.AckWait, onServer.InactiveThreshold, onServer.FilterSubject = time.Hour, time.Hour, ""
+	onServer.AckWait, onServer.FilterSubject = time.Hour, ""
 	must(b.UpdateConsumer(t.Context(), "ORDERS", onServer))
-	want = append(want, "InactiveThreshold <nil> <nil>", "AckWait 1h0m0s 1m0s", "FilterSubject [] [orders.new]")
+	want = append(want, "AckWait 1h0m0s 1m0s", "FilterSubject [] [orders.new]")
 	testkit.Until(t, "the changes are noticed", func() bool { return len(warned()) >= len(want) })
 	if got := warned(); !slices.Equal(got, want) {
 		t.Errorf("warned of %q, want %q", got, want)
@@ -156,7 +155,7 @@ func TestShorteningAckWaitRepeatsNoneOfAnOlderReplicasMessages(t *testing.T) {
 }
 
 // paused pauses a consumer before it starts.
-func paused(stream, name string) fx.Option {
+func paused(stream, name string) fx.Option { //nolint:unparam // calls should read as Client.Pause does
 	return fx.Invoke(func(lc fx.Lifecycle, c *fxqueue.Client) {
 		lc.Append(fx.StartHook(func() error { return c.Pause(stream, name) }))
 	})
@@ -187,60 +186,4 @@ func TestWhatAFirstDeployPublishesAsItStartsIsHandled(t *testing.T) {
 			l.await(t, 100)
 		})
 	}
-}
-
-func TestADurableThatWouldLoseWorkFailsTheStartWithItsFix(t *testing.T) {
-	t.Parallel()
-	for name, tt := range map[string]struct {
-		config jetstream.ConsumerConfig
-		fix    string
-	}{
-		"AckNone":    {jetstream.ConsumerConfig{AckPolicy: jetstream.AckNonePolicy}, "make it again with explicit acks"},
-		"AckAll":     {jetstream.ConsumerConfig{AckPolicy: jetstream.AckAllPolicy}, "make it again with explicit acks"},
-		"MaxDeliver": {jetstream.ConsumerConfig{MaxDeliver: 5}, "set it to -1 on the server or with Consumer.Update"},
-	} {
-		t.Run(name, func(t *testing.T) {
-			s, b := setup(t)
-			tt.config.Durable = "billing"
-			must(b.CreateConsumer(t.Context(), "ORDERS", tt.config))
-			b.send(3)
-			var l ledger
-			c := billing(l.handle)
-			wantError(t, newApp(t, s.URL(), consume(c)).Start(t.Context()), `consumer "billing"`, name, tt.fix)
-			if n := b.info().Delivered.Consumer; n != 0 {
-				t.Errorf("%d messages were delivered", n)
-			}
-
-			c.Update = true
-			if err := newApp(t, s.URL(), consume(c)).Start(t.Context()); name != "MaxDeliver" {
-				wantError(t, err, name, tt.fix)
-			} else {
-				ok(err)
-				l.wantOnce(t, b)
-			}
-		})
-	}
-}
-
-func TestADurableThatGetsAMaxDeliverLaterIsLeftAloneUntilItIsMended(t *testing.T) {
-	s, b := setup(t)
-	var l ledger
-	a := start(t, s.URL(), consume(billing(l.handle)))
-	a.awaitReady(true)
-	config := b.info().Config
-	config.MaxDeliver = 5
-	must(b.UpdateConsumer(t.Context(), "ORDERS", config))
-	if status := a.awaitState(fxqueue.StateFailing); !strings.Contains(status.Reason, "MaxDeliver is 5") {
-		t.Errorf("%+v", status)
-	}
-	a.awaitReady(false)
-	testkit.Until(t, "no pull is open", func() bool { return b.info().NumWaiting == 0 })
-	b.send(3)
-	// The status shows them only after another look, by when a pull would have taken them.
-	testkit.Until(t, "they are left waiting", func() bool { return a.client.Consumers()[0].Lag == 3 })
-
-	config.MaxDeliver = -1
-	must(b.UpdateConsumer(t.Context(), "ORDERS", config))
-	l.wantOnce(t, b)
-	a.awaitReady(true)
 }

@@ -196,27 +196,23 @@ func TestMessagesArriveUnchanged(t *testing.T) {
 func TestAnyPullConsumerWorksAndKeepsItsSettings(t *testing.T) {
 	t.Parallel()
 	groups := []string{"jobs"}
-	for name, test := range map[string]struct {
-		config jetstream.ConsumerConfig
-		warns  string
-	}{
-		"small requests": {config: jetstream.ConsumerConfig{MaxRequestBatch: 2, MaxRequestExpires: 50 * time.Millisecond, MaxRequestMaxBytes: 10, MaxWaiting: 1}},
-		"one pending":    {config: jetstream.ConsumerConfig{MaxAckPending: 1}},
-		"backoff":        {config: jetstream.ConsumerConfig{BackOff: []time.Duration{20 * time.Second, time.Minute}}},
-		"pinned":         {config: jetstream.ConsumerConfig{PriorityPolicy: jetstream.PriorityPolicyPinned, PriorityGroups: groups}},
-		"overflow":       {config: jetstream.ConsumerConfig{PriorityPolicy: jetstream.PriorityPolicyOverflow, PriorityGroups: groups}},
-		"prioritized":    {config: jetstream.ConsumerConfig{PriorityPolicy: jetstream.PriorityPolicyPrioritized, PriorityGroups: groups}},
-		"expiring":       {jetstream.ConsumerConfig{InactiveThreshold: time.Hour}, "InactiveThreshold"},
+	for name, config := range map[string]jetstream.ConsumerConfig{
+		"small requests": {MaxRequestBatch: 2, MaxRequestExpires: 50 * time.Millisecond, MaxRequestMaxBytes: 10, MaxWaiting: 1},
+		"one pending":    {MaxAckPending: 1},
+		"backoff":        {BackOff: []time.Duration{20 * time.Second, time.Minute}},
+		"pinned":         {PriorityPolicy: jetstream.PriorityPolicyPinned, PriorityGroups: groups},
+		"overflow":       {PriorityPolicy: jetstream.PriorityPolicyOverflow, PriorityGroups: groups},
+		"prioritized":    {PriorityPolicy: jetstream.PriorityPolicyPrioritized, PriorityGroups: groups},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s, b := setup(t)
-			if test.config.PriorityPolicy == jetstream.PriorityPolicyPrioritized {
+			if config.PriorityPolicy == jetstream.PriorityPolicyPrioritized {
 				b.needsVersion(2, 12)
-			} else if len(test.config.PriorityGroups) > 0 {
+			} else if len(config.PriorityGroups) > 0 {
 				b.needsVersion(2, 11)
 			}
-			test.config.Durable = "billing"
-			before := must(b.CreateConsumer(t.Context(), "ORDERS", test.config)).CachedInfo().Config
+			config.Durable = "billing"
+			before := must(b.CreateConsumer(t.Context(), "ORDERS", config)).CachedInfo().Config
 			b.send(40)
 			var l ledger
 			c := billing(func(ctx context.Context, m *fxqueue.Message) error {
@@ -233,13 +229,7 @@ func TestAnyPullConsumerWorksAndKeepsItsSettings(t *testing.T) {
 			if after := b.info().Config; !reflect.DeepEqual(before, after) {
 				t.Errorf("the settings changed from %+v to %+v", before, after)
 			}
-			var warned string
-			for _, entry := range a.logs.FilterMessageSnippet("can lose messages").All() {
-				warned += entry.ContextMap()["setting"].(string)
-			}
-			if warned != test.warns {
-				t.Errorf("warned of %q, want %q", warned, test.warns)
-			}
+			a.wantNoLog("can lose messages")
 		})
 	}
 }
@@ -251,9 +241,9 @@ func TestSettingsChangeOnlyWhenAsked(t *testing.T) {
 	c := billing(succeed)
 	c.Config.FilterSubject = "orders.new"
 
-	a := start(t, s.URL(), declare(stream), consume(c))
+	a := newApp(t, s.URL(), declare(stream), consume(c))
+	wantError(t, a.Start(t.Context()), "set Consumer.Update")
 	a.awaitLog("set Stream.Update")
-	a.awaitLog("set Consumer.Update")
 	if subjects, filter := b.stream("ORDERS").Config.Subjects, b.info().Config.FilterSubject; len(subjects) != 1 || filter != "orders.old" {
 		t.Errorf("without Update: subjects %v, filter %s", subjects, filter)
 	}

@@ -16,13 +16,13 @@ import (
 // replicas that use the same Stream and Name share them. Provide it with [AsConsumer].
 //
 // Each message is handled until it succeeds or becomes a dead letter. A durable on
-// which that cannot be promised, because it has MaxDeliver or an AckPolicy other
-// than explicit, fails the start.
+// which that cannot be promised fails the start, with its fix: one with MaxDeliver, say,
+// or with another filter than Config.
 type Consumer struct {
 	// Stream must exist, or be declared with [AsStream].
 	Stream string
 	// Name is the durable's. It is made if it is missing, at start and whenever
-	// it vanishes later.
+	// it vanishes later. It then resumes from its last ack floor.
 	Name string
 	// Workers is how many messages are handled at once. Zero means one.
 	Workers int
@@ -45,14 +45,16 @@ type Consumer struct {
 
 	// Config is what the durable is made with: its FilterSubject, say. Leave
 	// its names, AckPolicy, MaxDeliver and BackOff unset. A zero MaxAckPending
-	// means 100,000, or the server's limit if that is lower.
+	// means 100,000, or the server's limit if that is lower. Handle gets no
+	// message outside the filter, even if the durable's is changed later.
 	Config jetstream.ConsumerConfig
 	// Update applies Config to an existing durable at start. Without it, the
-	// durable keeps the settings that its operator gave it. With it, a message
-	// outside Config's filter is left for whoever changed the filter since.
+	// durable keeps the settings that its operator gave it. A wider filter does
+	// not reach back: the stored messages that it skips are counted and logged.
 	Update bool
 	// MustExist says never to make the durable. Its absence then fails the
-	// start, or later the readiness check.
+	// start, or later the readiness check. If Config has no filter, and Update
+	// is not set, the durable may have any.
 	MustExist bool
 }
 

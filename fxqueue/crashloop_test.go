@@ -80,6 +80,7 @@ func TestCrashesThatAreNoMessagesFault(t *testing.T) {
 			replica.Signal(os.Kill)
 			replica.Wait()
 		}
+		b.dropFilter()
 		wantFailures(t, s.URL(), b, 3)
 	})
 }

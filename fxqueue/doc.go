@@ -12,6 +12,7 @@
 //
 // Use a stream that exists, or declare it with [AsStream] to have it made when
 // it is missing. Settings on the server are never changed unless you set Update.
+// Messages that the stream's limits remove unhandled are logged and counted.
 //
 // # Consuming
 //
@@ -52,8 +53,9 @@
 // hand, or give back the ones that cannot start soon. At the work deadline,
 // handlers' contexts end with the cause fxdrain.ErrDeadline and unfinished
 // messages go back to the stream. The connection closes after everything that
-// depends on it, once the server has confirmed every ack and publish. Anything
-// unfinished or unconfirmed makes the exit non-zero.
+// depends on it, once the server has confirmed every ack and publish. After a
+// broken link or an election, the stop asks the server whether messages were lost on
+// their way. Anything unfinished, unconfirmed or stranded makes the exit non-zero.
 //
 // # Testing
 //

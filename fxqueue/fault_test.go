@@ -60,7 +60,9 @@ func TestConsumingResumesAfterTheBrokerWasAway(t *testing.T) {
 
 func TestAnOptionalCheckShowsAnOutageAndStaysReady(t *testing.T) {
 	s, _ := setup(t)
-	a := start(t, s.URL(), consume(billing(succeed)), options(func(o *fxqueue.Options) { o.OptionalCheck = true }))
+	c := billing(succeed)
+	c.Config.AckWait = time.Second // the server may take a pull as it shuts down, which is a doubt for that long
+	a := start(t, s.URL(), consume(c), options(func(o *fxqueue.Options) { o.OptionalCheck = true }))
 	testkit.Until(t, "the check is up", func() bool { return strings.Contains(a.probe("ready").Body.String(), `"up"`) })
 	// The history is opened after the start. A request of its that met the outage would be buffered, and fail the stop.
 	testkit.Until(t, "the history is made", func() bool { return a.logs.FilterField(zap.String("stream", "DEAD_LETTERS_HISTORY")).Len() > 0 })
@@ -70,7 +72,6 @@ func TestAnOptionalCheckShowsAnOutageAndStaysReady(t *testing.T) {
 		t.Errorf("readiness is %d", code)
 	}
 	a.awaitLog("disconnected") // the check can fail sooner, on the server's goodbye
-	// A pull that the server took as it shut down gets no answer, which would fail a stop that met it.
 	testkit.Until(t, "no pull is open", func() bool { return a.client.Consumers()[0].State == fxqueue.StateFailing })
 	a.stop() // nothing is unconfirmed, so it is clean
 }

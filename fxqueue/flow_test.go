@@ -226,7 +226,9 @@ func TestAStopHandsBackWhatCannotStartSoon(t *testing.T) {
 
 func TestAHandBackThatTheServerMissedFailsTheStop(t *testing.T) {
 	s, b := setup(t)
-	a, step := hoarder(t, s.URL(), b, &ledger{})
+	a, step := hoarder(t, s.URL(), b, &ledger{}, timers(func(t *fxqueue.Timers) {
+		t.Consume.Feed.SlowLink, t.Consume.Feed.Account = time.Second, 300*time.Millisecond
+	}))
 	s.Reload(dropAcks)
 	ok(a.client.Conn().ForceReconnect()) // only a new connection learns of the mapping
 	a.awaitLog("reconnected")
@@ -249,7 +251,7 @@ func TestAPullThatWasNeverAnsweredFailsTheStop(t *testing.T) {
 	c := billing(succeed)
 	c.Workers, c.Config.AckWait = 4, time.Hour
 	// The link is replaced at once, so only the pull shows that something was lost.
-	a := start(t, proxy.URL(), consume(c), options(func(o *fxqueue.Options) {
+	a := start(t, proxy.URL(), consume(c), briefAccount, options(func(o *fxqueue.Options) {
 		o.Connect = []nats.Option{nats.ReconnectWait(time.Millisecond), nats.ReconnectJitter(0, 0)}
 	}))
 	testkit.Until(t, "a pull is open", func() bool { return b.info().NumWaiting > 0 })

@@ -29,6 +29,7 @@ func observe(meter metric.Meter, c *Client) error {
 		failed        = keep(meter.Int64ObservableCounter("fxgrace.queue.failed", about("Attempts that ended in an error or a panic."), unit))
 		retried       = keep(meter.Int64ObservableCounter("fxgrace.queue.retried", about("Failed messages that were scheduled for another attempt."), unit))
 		deadLettered  = keep(meter.Int64ObservableCounter("fxgrace.queue.dead_lettered", about("Messages stored as dead letters."), unit))
+		lost          = keep(meter.Int64ObservableCounter("fxgrace.queue.lost", about("Messages that a stream removed unhandled, or that a widened filter skipped. Replicas count the same removals."), unit))
 		dropped       = keep(meter.Int64ObservableCounter("fxgrace.queue.dropped", about("Core NATS messages that were received and never handled."), unit))
 		publishFailed = keep(meter.Int64ObservableCounter("fxgrace.queue.publish_failed", about("Publishes that no stream confirmed."), unit))
 		status        = keep(meter.Int64ObservableUpDownCounter("fxgrace.queue.consumer.status",
@@ -61,6 +62,7 @@ func observe(meter metric.Meter, c *Client) error {
 			observeRuns(d.Handler.Stats(), labels)
 			o.ObserveInt64(retried, stats.Retried, labels)
 			o.ObserveInt64(deadLettered, stats.DeadLettered, labels)
+			o.ObserveInt64(lost, stats.Lost, labels)
 			for _, state := range consumerStates {
 				var is int64
 				if now.State == state {

@@ -117,6 +117,7 @@ func TestCrashes(t *testing.T) {
 			replica.Signal(os.Kill)
 			replica.Wait()
 		}
+		b.dropFilter()
 		wantFailures(t, s.URL(), b, 3)
 	})
 

@@ -25,6 +25,8 @@ const (
 	busyTick = 200
 	// floorStuckTicks is how long acks go back to asking for replies after a sign that the ack floor is not moving.
 	floorStuckTicks = 50
+	// floorAge is how old our sight of the ack floor may get while we ack. A deleted durable resumes from there.
+	floorAge = time.Second
 )
 
 // acker tells the server what becomes of each message in the ledger. It ignores
@@ -142,15 +144,21 @@ func (a *acker) nakAndWait(ctx context.Context, back []ledger.Notice) error {
 
 // run keeps the ledger's clock, and sends heartbeats and unconfirmed acks, until ctx ends.
 func (a *acker) run(ctx context.Context) {
-	for began := time.Now(); ; {
+	var askedFloor time.Time
+	for began, acked := time.Now(), false; ; {
 		a.ledger.Tick(time.Since(began))
 		a.lastTick.Store(a.thisTick.Swap(0))
 		a.floorStuckFor.Add(-1)
-		t := a.binding.terms()
-		if a.link.Conn().IsConnected() && a.mayAck(ctx) {
-			a.remind(t)
+		if acked = acked || a.lastTick.Load() > 0; acked && time.Since(askedFloor) >= floorAge {
+			a.binding.lookSoon()
+			askedFloor, acked = time.Now(), false
 		}
-		if !wait.Sleep(ctx, min(a.config.Timers.Tick, t.heartbeat/2)) {
+		third := max(a.binding.terms().MinAckWait/3, 2*time.Millisecond)
+		heartbeat := min(third, maxHeartbeat)
+		if a.link.Conn().IsConnected() && a.mayAck(ctx) {
+			a.remind(heartbeat, min(third, resendAfter))
+		}
+		if !wait.Sleep(ctx, min(a.config.Timers.Tick, heartbeat/2)) {
 			return
 		}
 	}
@@ -179,10 +187,10 @@ func (a *acker) mayAck(ctx context.Context) bool {
 }
 
 // remind sends the heartbeats and the repeated acks that are due.
-func (a *acker) remind(t *terms) {
+func (a *acker) remind(heartbeat, resend time.Duration) {
 	a.sending.Lock()
 	defer a.sending.Unlock()
-	for _, n := range a.ledger.Reminders(t.heartbeat, t.resend) {
+	for _, n := range a.ledger.Reminders(heartbeat, resend) {
 		if n.Kind != ledger.InProgress {
 			// The ack was lost, or one slow message holds the floor down.
 			a.floorStuckFor.Store(floorStuckTicks)

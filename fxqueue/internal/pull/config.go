@@ -3,26 +3,13 @@ package pull
 import (
 	"time"
 
-	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
-	"github.com/fxgrace/fxgrace/fxqueue/internal/subject"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/durable"
 )
 
-// Durable is what the code says about a consumer on the server. fxqueue.Consumer documents the fields.
-type Durable struct {
-	Stream, Name      string
-	Config            jetstream.ConsumerConfig
-	Update, MustExist bool
-}
-
-// ownFilter is the subjects that the app may handle. Without Update, the durable's operator decides.
-func (d Durable) ownFilter() subject.Filter {
-	if !d.Update {
-		return nil
-	}
-	return subject.FilterOf(d.Config)
-}
+// Durable is what the code says about the consumer on the server.
+type Durable = durable.Spec
 
 // Config describes a Feed. Every field must be set.
 type Config struct {
@@ -41,10 +28,8 @@ type Config struct {
 
 // Timers are a feed's fixed waits. Only tests change them.
 type Timers struct {
-	// Tick is how often heartbeats and the age of the buffer are checked, and the least time between two looks at the durable.
-	Tick time.Duration
-	// Watch is the most time between two looks, which find a durable that changed without any call failing.
-	Watch time.Duration
+	// The durable's Tick is also how often heartbeats and the age of the buffer are checked.
+	durable.Timers
 	// Expiry is how long a pull stays open, and so how long a stop may wait for it, unless window.lag adds to that.
 	Expiry time.Duration
 	// Overdue is how long after its expiry a silent pull is taken to be in trouble.
@@ -53,17 +38,14 @@ type Timers struct {
 	SlowLink time.Duration
 	// MaxWait is how long a message may sit in the buffer while another replica could take it.
 	MaxWait time.Duration
-	// Deleted is how long the durable must be missing before its messages are given up.
-	// A server that is starting or stopping can answer "not found" for one that it has.
-	Deleted time.Duration
-	// Stalled is how long a full durable must have delivered nothing new to count as stalled.
-	Stalled time.Duration
+	// Account is how long a stop asks the server about messages that may be stranded. It outlasts an election.
+	Account time.Duration
 }
 
 // DefaultTimers returns the timers of a real app.
 func DefaultTimers() Timers {
 	return Timers{
-		Tick: 100 * time.Millisecond, Watch: 5 * time.Second, Expiry: 500 * time.Millisecond, Overdue: 2 * time.Second,
-		SlowLink: 10 * time.Second, MaxWait: time.Second, Deleted: 5 * time.Second, Stalled: 2 * time.Second,
+		Timers: durable.Timers{Tick: 100 * time.Millisecond, Watch: 5 * time.Second, Deleted: 5 * time.Second, Stalled: 2 * time.Second},
+		Expiry: 500 * time.Millisecond, Overdue: 2 * time.Second, SlowLink: 10 * time.Second, MaxWait: time.Second, Account: 10 * time.Second,
 	}
 }

@@ -15,6 +15,8 @@ type Message struct {
 	Sequence   uint64 // in the stream
 	Stored     uint64 // when the stream stored it, in Unix nanoseconds
 	Deliveries int    // the server's count, this one included
+
+	turn uint64 // counts the deliveries of all messages, to all replicas
 }
 
 // Delivery is a message that a worker has taken. It gets heartbeats until it is settled
@@ -73,7 +75,7 @@ func parseMessage(msg *nats.Msg) (Message, bool) {
 	if numbers[1] == 0 {
 		return Message{}, false
 	}
-	return Message{Msg: msg, Deliveries: int(numbers[0]), Sequence: numbers[1], Stored: numbers[3]}, true
+	return Message{Msg: msg, Deliveries: int(numbers[0]), Sequence: numbers[1], Stored: numbers[3], turn: numbers[2]}, true
 }
 
 // parseDecimal reads up to 19 digits, which always fit.

@@ -15,23 +15,23 @@
 //
 // A [Feed] wires these together. Each owns its state, and calls only those below it.
 //
-//	monitor  logs faults, stalls and settings that are not the code's
 //	source   decides when to pull, and when to hand messages back
 //	inbox    takes the server's deliveries, statuses and confirmations
 //	puller   the one open pull
 //	pauses   why the feed is paused
 //	acker    sends acks, NAKs and heartbeats
-//	binding  follows the durable on the server
+//	doubts   whether messages may be stranded on the server
+//	binding  decides when to look at the durable (package durable)
 //	ledger   each message in hand (package ledger)
 //
 // # Locks and goroutines
 //
-// The source, the acker and the binding each run on a goroutine, which the link
-// waits for as it closes. The inbox runs on the goroutine that nats.go gives its
-// subscription, and an overdue pull is checked on that of its timer.
+// The source, the acker, the binding and the durable's watch of its stream each run
+// on a goroutine, which the link waits for as it closes. The inbox runs on the goroutine
+// that nats.go gives its subscription, and an overdue pull is checked on that of its timer.
 //
-// The source, the puller, the pauses and the binding each have a lock for their
-// own fields, and acker.sending keeps heartbeats and NAKs in order. The ledger's
-// lock is taken under pauses.mu and under acker.sending. No other two nest, and
-// only acker.sending is held while writing to the connection.
+// The source, the puller, the pauses, the doubts and the binding each have a lock for
+// their own fields, and acker.sending keeps heartbeats and NAKs in order. The ledger's
+// lock is taken under pauses.mu and under acker.sending, and that of the doubts under the
+// puller's. No other two nest, and only acker.sending is held while writing to the connection.
 package pull

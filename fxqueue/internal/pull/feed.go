@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/fxgrace/fxgrace/fxqueue/internal/broker"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/durable"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/ledger"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/wait"
 )
@@ -25,49 +27,50 @@ type Feed struct {
 	link   *broker.Link
 	config *Config
 
-	monitor *monitor
 	source  *source
 	inbox   *inbox
 	puller  *puller
 	pauses  *pauses
 	acks    *acker
 	binding *binding
+	doubts  *doubts
+	durable *durable.Durable
 	ledger  *ledger.Ledger[Message]
 
 	stopSource context.CancelFunc // set by Start
+	askUntil   func() time.Time   // ends the wait of awaitAccount, and is fixed by its first call
 }
 
 // New returns a feed that has not yet spoken to the server.
 func New(link *broker.Link, config Config) *Feed {
 	c := &config
-	f := &Feed{link: link, config: c, monitor: &monitor{config: c}, puller: newPuller(link, c)}
+	f := &Feed{link: link, config: c, doubts: &doubts{}}
+	f.askUntil = sync.OnceValue(func() time.Time { return time.Now().Add(c.Timers.Account) })
+	f.durable = durable.New(link, durable.Config{Spec: c.Durable, Stopping: c.Stopping, Log: c.Log, Timers: c.Timers.Timers})
 	f.ledger = ledger.New[Message](2 * (c.Workers + MaxAhead))
-	f.binding = &binding{link: link, config: c, ledger: f.ledger, wanted: make(chan struct{}, 1), looked: make(chan struct{})}
+	f.binding = &binding{durable: f.durable, timers: c.Timers.Timers, wanted: make(chan struct{}, 1), looked: make(chan struct{})}
+	f.puller = newPuller(link, c, f.binding, f.doubts)
 	f.acks = &acker{link: link, config: c, ledger: f.ledger, binding: f.binding}
 	f.pauses = &pauses{ledger: f.ledger, changed: make(chan struct{}, 1)}
-	f.inbox = &inbox{config: c, binding: f.binding, ledger: f.ledger, acks: f.acks, puller: f.puller, filter: c.Durable.ownFilter()}
+	f.inbox = &inbox{config: c, binding: f.binding, ledger: f.ledger, acks: f.acks, puller: f.puller, filter: c.Durable.Filter()}
 	f.source = &source{
-		link: link, config: c, binding: f.binding, ledger: f.ledger, acks: f.acks, puller: f.puller, pauses: f.pauses, stopped: make(chan struct{}),
+		link: link, config: c, binding: f.binding, ledger: f.ledger, acks: f.acks, puller: f.puller, pauses: f.pauses, doubts: f.doubts,
+		stopped: make(chan struct{}),
 	}
 	return f
 }
 
 // Reserve makes a missing durable now if it would miss what is published before it
 // exists: its stream keeps only what a consumer waits for, or it takes only new messages.
-func (f *Feed) Reserve(ctx context.Context) error { return broker.Explain(f.binding.reserve(ctx)) }
+func (f *Feed) Reserve(ctx context.Context) error { return f.durable.Reserve(ctx) }
 
 // Open finds, makes or updates the durable, and refuses one that cannot be
 // consumed safely. It asks for no message yet.
 func (f *Feed) Open(ctx context.Context) error {
-	if err := f.binding.bind(ctx, f.link.StartAPI(), f.config.Durable.Update); err != nil {
-		return broker.Explain(err)
+	if err := f.durable.Open(ctx); err != nil {
+		return err
 	}
-	f.observe()
-	// This is only for warnings, and the app may lack the right to look.
-	if stream, err := f.link.API(broker.Policy{}).Stream(ctx, f.config.Durable.Stream); err == nil {
-		info, _ := f.binding.state()
-		auditStream(f.config.Log, stream.CachedInfo().Config, info.Config)
-	}
+	f.report()
 	f.watchRights()
 	return f.inbox.subscribe(f.link.Conn())
 }
@@ -80,7 +83,7 @@ func (f *Feed) watchRights() {
 		f.link.OnDeniedPublish(prefix+f.config.Durable.Stream+"."+f.config.Durable.Name+".>", func(e *broker.DeniedError) {
 			if e.OfPublish() && f.acks.denied.CompareAndSwap(nil, e) {
 				wait.Signal(f.pauses.changed)
-				f.binding.lookSoon() // which has the monitor log it
+				f.binding.lookSoon() // which logs it
 			}
 		})
 	}
@@ -92,7 +95,39 @@ func (f *Feed) Start(budget Budget) {
 	pulling, f.stopSource = context.WithCancel(f.link.Context())
 	f.link.Go(func(context.Context) { f.source.run(pulling, budget) })
 	f.link.Go(f.acks.run)
-	f.link.Go(func(ctx context.Context) { f.binding.watch(ctx, f.observe) })
+	f.link.Go(func(ctx context.Context) { f.binding.watch(ctx, f.look) })
+	f.link.Go(f.durable.WatchStream)
+}
+
+// look makes one look at the durable, and tells each part what concerns it.
+func (f *Feed) look(ctx context.Context) {
+	began, was := time.Now(), f.durable.State().Info
+	_, received := f.puller.state()
+	deletedBefore := f.durable.Look(ctx)
+	if ctx.Err() != nil {
+		return
+	}
+	if deletedBefore > 0 {
+		f.ledger.Disown(deletedBefore)
+		f.puller.startOver()
+		f.doubts.drop()
+	}
+	switch info := f.durable.State().Info; {
+	case info == nil && deletedBefore == 0:
+		f.binding.lookSoon() // so that a successor is noticed before an ack can reach it
+	case info != nil && info != was:
+		f.ledger.ConfirmUpTo(info.AckFloor.Stream)
+		if durable.Led(info) {
+			f.doubts.review(began, received, info)
+		}
+	}
+	f.report()
+}
+
+// report has the durable log what is new.
+func (f *Feed) report() {
+	s := f.Status()
+	f.durable.Report(s.Fault, f.ledger.Backlog().Busy() == 0 && s.Paused == "")
 }
 
 // Next waits for a message that may start. It returns false if there is none by the time that ctx ends.
@@ -116,13 +151,23 @@ func (f *Feed) Pause(cause PauseCause, reason string) (changed bool) {
 	return f.pauses.set(cause, reason)
 }
 
-// Drain returns once the last pull has ended and every message in hand is settled,
-// or when ctx ends. No message starts after that. Acks are still confirmed, and
-// late messages handed back, until the link closes.
+// Drain returns once the last pull has ended and every message in hand is settled, and
+// the server has been asked about any doubt, or when ctx ends. No message starts after
+// that. Acks are still confirmed, and late messages handed back, until the link closes.
 func (f *Feed) Drain(ctx context.Context) {
 	wait.For(ctx, f.source.stopped)
 	f.stopSource()
 	f.ledger.Close()
+	f.awaitAccount(ctx)
+}
+
+// awaitAccount looks at the durable until nothing can be stranded, or the time for that is up.
+func (f *Feed) awaitAccount(ctx context.Context) {
+	ctx, cancel := context.WithDeadline(ctx, f.askUntil())
+	defer cancel()
+	for f.doubts.err() != nil && ctx.Err() == nil && !f.link.Conn().IsClosed() {
+		wait.For(ctx, f.binding.look())
+	}
 }
 
 // Sweep follows Drain, once the workers have been told to give up. It waits for
@@ -142,15 +187,19 @@ func (f *Feed) Sweep(ctx context.Context) (handedBack, unsettled int) {
 // Finish waits for a pull that outlasted Drain. It returns an error for each reason
 // to think that the server takes messages to be with us, so that they wait for its AckWait.
 func (f *Feed) Finish(ctx context.Context) (errs []error) {
-	wait.Until(ctx, func() bool { open, _ := f.puller.state(); return !open })
+	if f.stopSource == nil {
+		return nil // the start failed before this feed pulled
+	}
+	wait.For(ctx, f.source.stopped)
+	if !wait.Until(ctx, func() bool { open, _ := f.puller.state(); return !open }) {
+		errs = append(errs, fmt.Errorf("%w, so any messages that it took wait for AckWait", errUnanswered))
+	}
 	if f.ledger.Backlog().Busy() == 0 {
 		f.source.unpin(ctx)
 	}
-	if open, lost := f.puller.state(); open || lost {
-		errs = append(errs, fmt.Errorf("%w, so any messages that it took wait for AckWait", errUnanswered))
-	}
-	if n := f.source.unconfirmed.Load(); n > 0 {
-		errs = append(errs, fmt.Errorf("the server did not confirm that %d messages were handed back, so they may wait for AckWait", n))
+	f.awaitAccount(ctx)
+	if err := f.doubts.err(); err != nil {
+		errs = append(errs, err)
 	}
 	return errs
 }
@@ -168,24 +217,19 @@ type Status struct {
 	// Lag and PendingAcks are the server's counts at the last look, for all replicas.
 	Lag         uint64
 	PendingAcks int
+	// Lost counts the messages that the durable has missed for good, as far as this replica has seen.
+	Lost int64
 }
 
 // Status does not wait for the server.
 func (f *Feed) Status() Status {
 	info, lookFault := f.binding.state()
-	s := Status{Opened: f.binding.terms() != nil, Fault: cmp.Or(f.acks.denial(), lookFault, f.source.pullFault()), Paused: f.pauses.reason()}
-	if stall := f.monitor.stall.Load(); stall != nil {
-		s.Stalled = *stall
+	s := Status{
+		Opened: f.binding.terms() != nil, Fault: cmp.Or(f.acks.denial(), lookFault, f.source.pullFault()),
+		Paused: f.pauses.reason(), Stalled: f.durable.Stall(), Lost: f.durable.Lost(),
 	}
 	if info != nil {
 		s.Lag, s.PendingAcks = info.NumPending, info.NumAckPending
 	}
 	return s
-}
-
-// observe shows the monitor what the last look found.
-func (f *Feed) observe() {
-	info, _ := f.binding.state()
-	s := f.Status()
-	f.monitor.observe(info, s.Fault, f.ledger.Backlog().Busy() == 0 && s.Paused == "")
 }

@@ -62,11 +62,11 @@ func (in *inbox) accept(msg *nats.Msg) {
 		return
 	}
 	arrival := ledger.Arrival{Sequence: m.Sequence, Stored: m.Stored, Reply: msg.Reply, Size: msg.Size()}
-	if in.binding.terms().pinned {
+	if in.binding.terms().Pinned {
 		arrival.Size -= in.puller.takePin(msg)
 	}
 	// Last, so that whoever sees the pull end finds its messages in the ledger.
-	defer in.puller.delivered(arrival.Size, m.Deliveries > 1)
+	defer in.puller.delivered(m, arrival.Size)
 	switch {
 	case !in.filter.Passes(msg.Subject):
 		in.refuseForeign(m)

@@ -14,7 +14,6 @@ import (
 
 	"github.com/fxgrace/fxgrace/fxqueue/internal/broker"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/wait"
-	"github.com/fxgrace/fxgrace/internal/event"
 )
 
 const (
@@ -26,6 +25,7 @@ const (
 var (
 	errUnanswered     = errors.New("the server's answer to a pull did not arrive")
 	errServerShutdown = errors.New("the server is shutting down")
+	errNewLeader      = errors.New("a change of the consumer's leader ended a pull")
 )
 
 // pullRequest is the body of a pull, as the server reads it.
@@ -42,15 +42,19 @@ type pullRequest struct {
 type puller struct {
 	link    *broker.Link
 	config  *Config
+	binding *binding
+	doubts  *doubts
 	subject string
 	right   string // the subject as a denial names it
 	inbox   string // prefix of the subjects that the server answers on
 
-	mu         sync.Mutex
-	sent       int
-	open       *pull  // nil between pulls
-	pin        string // our claim on a consumer with a pinned client
-	lostInStop bool   // a pull went unanswered during the stop
+	mu       sync.Mutex
+	sent     int
+	open     *pull     // nil between pulls
+	pin      string    // our claim on a consumer with a pinned client
+	received int64     // deliveries, over all pulls
+	lastTurn uint64    // of the latest of them
+	lastBusy time.Time // when the last pull ended that brought any
 }
 
 // pull is one request. The puller's mu guards it.
@@ -61,6 +65,7 @@ type pull struct {
 	limited  bool
 	sent     time.Time
 	expires  time.Duration // after it reaches the server
+	others   int64         // deliveries that had gone to other replicas when it was sent
 	timeout  *time.Timer
 	heard    bool // a message has come since the timeout was set
 	result   pullResult
@@ -77,8 +82,8 @@ type pullResult struct {
 	lastRedelivered bool
 }
 
-func newPuller(link *broker.Link, config *Config) *puller {
-	p := &puller{link: link, config: config}
+func newPuller(link *broker.Link, config *Config, binding *binding, doubts *doubts) *puller {
+	p := &puller{link: link, config: config, binding: binding, doubts: doubts}
 	p.subject, p.right = link.PullSubject(config.Durable.Stream, config.Durable.Name)
 	return p
 }
@@ -89,8 +94,13 @@ func (p *puller) send(request pullRequest) <-chan pullResult {
 		expected: request.Batch, bytes: request.MaxBytes, limited: request.MaxBytes > 0,
 		sent: time.Now(), expires: request.Expires, ended: make(chan pullResult, 1),
 	}
+	info, _ := p.binding.state()
 	p.mu.Lock()
 	p.sent++
+	opened.others = int64(p.lastTurn) - p.received
+	if info != nil {
+		opened.others = max(opened.others, int64(info.Delivered.Consumer)-p.received)
+	}
 	request.Pin, opened.token = p.pin, pullToken+strconv.Itoa(p.sent)
 	opened.timeout = time.AfterFunc(request.Expires+p.config.Timers.Overdue, func() { p.timedOut(opened) })
 	p.open = opened
@@ -135,8 +145,7 @@ func (p *puller) timedOut(late *pull) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.open == late {
-		p.lostInStop = p.lostInStop || event.Fired(p.config.Stopping)
-		p.end(errUnanswered)
+		p.endInDoubt(errUnanswered, time.Now())
 	}
 }
 
@@ -165,9 +174,19 @@ func (p *puller) fail(err error) {
 func (p *puller) end(err error) {
 	p.open.timeout.Stop()
 	p.open.result.err, p.open.result.took = err, time.Since(p.open.sent)
+	if p.open.result.messages > 0 {
+		p.lastBusy = time.Now()
+	}
 	p.open.ended <- p.open.result
 	p.open = nil
 	p.link.CountPulls(-1)
+}
+
+// endInDoubt is end for a pull of which the server has not said how many messages it sent.
+// It can send no more after over.
+func (p *puller) endInDoubt(err error, over time.Time) {
+	p.doubts.raise(err, p.open.others, over, p.binding.terms().MaxAckWait)
+	p.end(err)
 }
 
 // takePin moves the server's pin from a message's header to our next requests.
@@ -198,9 +217,10 @@ func (p *puller) dropPin() (pin string) {
 
 // delivered counts a message towards the open pull. The server says nothing when
 // a pull has reached either of its limits exactly.
-func (p *puller) delivered(size int, redelivered bool) {
+func (p *puller) delivered(m Message, size int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.received, p.lastTurn = p.received+1, m.turn
 	open := p.open
 	if open == nil {
 		return
@@ -208,7 +228,7 @@ func (p *puller) delivered(size int, redelivered bool) {
 	open.heard = true
 	open.bytes -= size
 	open.result.messages++
-	open.result.lastSize, open.result.lastRedelivered = size, redelivered
+	open.result.lastSize, open.result.lastRedelivered = size, m.Deliveries > 1
 	if open.result.messages >= open.expected || open.limited && open.bytes <= 0 {
 		p.end(nil)
 	}
@@ -229,7 +249,15 @@ func (p *puller) status(token string, header nats.Header) {
 	case status == "423": // another client has the pin
 		p.pin = ""
 	case status == "409" && why == "Server Shutdown":
-		p.end(errServerShutdown)
+		// It cannot be asked for a while, and a stop should not wait for that if no messages were flowing.
+		if open.result.messages == 0 && time.Since(p.lastBusy) > p.config.Timers.Expiry {
+			p.end(errServerShutdown)
+		} else {
+			p.endInDoubt(errServerShutdown, time.Now().Add(open.expires))
+		}
+		return
+	case status == "409" && why == "Leadership Change":
+		p.endInDoubt(errNewLeader, time.Now())
 		return
 	case status == "503":
 		p.end(errors.New("no server has the consumer"))
@@ -246,9 +274,19 @@ func (p *puller) status(token string, header nats.Header) {
 	}
 }
 
-// state says whether a pull is open, and whether one went unanswered during the stop.
-func (p *puller) state() (open, lostInStop bool) {
+// state says whether a pull is open, and how many deliveries all of them have brought.
+func (p *puller) state() (open bool, received int64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.open != nil, p.lostInStop
+	return p.open != nil, p.received
+}
+
+// startOver is for a durable that has been deleted. Its successor counts its deliveries from one.
+func (p *puller) startOver() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.lastTurn = 0
+	if p.open != nil {
+		p.open.others = -p.received
+	}
 }

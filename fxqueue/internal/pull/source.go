@@ -3,9 +3,9 @@ package pull
 import (
 	"context"
 	"errors"
+	"fmt"
 	"math"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -26,15 +26,13 @@ type source struct {
 	puller  *puller
 	pace    pace
 	pauses  *pauses
+	doubts  *doubts
 
 	stopped chan struct{} // closed when run returns
 
 	// Only run's goroutine uses these.
 	window      window
 	askedOthers time.Time
-
-	// unconfirmed counts the messages of the hand-back in progress, and of those that failed during the stop.
-	unconfirmed atomic.Int64
 
 	mu    sync.Mutex
 	fault error // why the last pull failed
@@ -86,7 +84,7 @@ func (s *source) step(ctx context.Context, stopping bool) (worked, done bool) {
 		s.ledger.NotifyAt(refillAt)
 	}
 
-	b := s.ledger.Backlog() // after notifyAt, so that no change is missed
+	b := s.ledger.Backlog() // after NotifyAt, so that no change is missed
 	switch {
 	case s.mustHandBack(ctx, b, paused):
 		return s.handBack(ctx), false
@@ -105,8 +103,11 @@ func (s *source) step(ctx context.Context, stopping bool) (worked, done bool) {
 // returns false if nothing may be asked for just now.
 func (s *source) pull(ctx context.Context, b ledger.Backlog, room int) (sent bool) {
 	t := s.binding.terms()
+	if !t.Pinned {
+		s.unpin(ctx) // if the durable has lost its pinning, it refuses a pull with our pin, and serves none without
+	}
 	request, needsTurn := s.window.plan(b, room, t)
-	if request.Batch == 0 || t.unusable || broker.IsDenied(s.pullFault()) && s.link.RecentDenial(s.puller.right) != nil {
+	if request.Batch == 0 || t.Unusable || broker.IsDenied(s.pullFault()) && s.link.RecentDenial(s.puller.right) != nil {
 		return false
 	}
 	if needsTurn {
@@ -174,7 +175,7 @@ func (s *source) mustHandBack(ctx context.Context, b ledger.Backlog, paused bool
 
 // othersWaiting says whether another replica has a pull open. It asks the server at most twice in Timers.MaxWait.
 func (s *source) othersWaiting(ctx context.Context) bool {
-	if time.Since(s.askedOthers) < s.config.Timers.MaxWait/2 || s.binding.terms().pinned {
+	if time.Since(s.askedOthers) < s.config.Timers.MaxWait/2 || s.binding.terms().Pinned {
 		return false
 	}
 	s.askedOthers = time.Now()
@@ -196,13 +197,11 @@ func (s *source) handBack(ctx context.Context) bool {
 	back := s.ledger.TakeBack()
 	s.pace.forget()
 	s.window.redeliveries = true
-	s.unconfirmed.Add(int64(len(back))) // first, since a stop that is past its deadline does not wait for us
 	err := s.acks.nakAndWait(ctx, back)
-	if err != nil && event.Fired(s.config.Stopping) {
-		return true
+	if err != nil {
+		s.doubts.raise(fmt.Errorf("the server did not confirm that %d messages were handed back", len(back)), unknownShare, time.Now(), s.binding.terms().MaxAckWait)
 	}
-	s.unconfirmed.Add(-int64(len(back)))
-	if err != nil && !broker.IsDenied(err) {
+	if err != nil && !broker.IsDenied(err) && !event.Fired(s.config.Stopping) {
 		s.config.Log.Warn("the server did not confirm a hand-back, so the messages may wait for AckWait", zap.Int("messages", len(back)), zap.Error(err))
 	}
 	return true
@@ -211,15 +210,15 @@ func (s *source) handBack(ctx context.Context) bool {
 // unpin gives up our pin on the durable, if we hold one.
 func (s *source) unpin(ctx context.Context) {
 	if pin := s.puller.dropPin(); pin != "" {
-		if err := s.binding.unpin(ctx, pin); err != nil {
-			s.config.Log.Warn("could not unpin the consumer, so other replicas wait for its PinnedTTL", zap.Error(err))
+		if err := s.binding.durable.Unpin(ctx, pin); err != nil {
+			s.config.Log.Warn("could not unpin the consumer, so the server delivers nothing until its PinnedTTL has passed", zap.Error(err))
 		}
 	}
 }
 
 // pullFault says why the last pull failed. A source that does not pull has none, since nothing could clear it.
 func (s *source) pullFault() error {
-	if t := s.binding.terms(); s.pauses.reason() != "" || t != nil && t.unusable {
+	if t := s.binding.terms(); s.pauses.reason() != "" || t != nil && t.Unusable {
 		return nil
 	}
 	s.mu.Lock()

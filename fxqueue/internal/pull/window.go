@@ -4,6 +4,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/fxgrace/fxgrace/fxqueue/internal/durable"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/ledger"
 )
 
@@ -87,13 +88,13 @@ type window struct {
 
 // plan returns a pull for up to room messages, whose Batch is zero if none may
 // be sent. If needsTurn, it must hold one of the budget's turns while it is open.
-func (w *window) plan(b ledger.Backlog, room int, t *terms) (request pullRequest, needsTurn bool) {
-	request = pullRequest{Batch: min(room, t.maxBatch), Expires: w.expiry, Group: t.group}
+func (w *window) plan(b ledger.Backlog, room int, t *durable.Terms) (request pullRequest, needsTurn bool) {
+	request = pullRequest{Batch: min(room, t.MaxBatch), Expires: w.expiry, Group: t.Group}
 	free := w.budget.share - b.Bytes
 	byCount := w.tooLarge || w.redeliveries && w.workers == 1
 	switch {
 	case !byCount && free >= w.budget.share/2:
-		request.MaxBytes = min(free, t.maxBytes)
+		request.MaxBytes = min(free, t.MaxBytes)
 	case byCount && free >= w.budget.largest:
 		request.Batch = min(request.Batch, free/w.budget.largest)
 	// It starts at once, and so needs no buffer. Settling messages keep their bytes, so they may not pile up beyond the share.
@@ -102,17 +103,17 @@ func (w *window) plan(b ledger.Backlog, room int, t *terms) (request pullRequest
 	default:
 		request.Batch = 0
 	}
-	request.Expires = min(request.Expires+2*w.lag, t.maxExpiry)
+	request.Expires = min(request.Expires+2*w.lag, t.MaxExpiry)
 	return request, needsTurn
 }
 
 // learn takes the result of a pull. The server sends all redeliveries before any new message.
-func (w *window) learn(request pullRequest, r pullResult, t *terms) {
+func (w *window) learn(request pullRequest, r pullResult, t *durable.Terms) {
 	if r.err != nil {
 		return
 	}
 	refused := r.overflowed && r.messages == 0
-	w.tooLarge = refused || r.lastSize > min(w.budget.share/2, t.maxBytes)
+	w.tooLarge = refused || r.lastSize > min(w.budget.share/2, t.MaxBytes)
 	w.redeliveries = r.lastRedelivered
 	w.afterLarge = w.tooLarge || w.afterLarge && r.messages == 0
 	switch {

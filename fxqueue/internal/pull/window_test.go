@@ -7,6 +7,7 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/fxgrace/fxgrace/fxqueue/internal/durable"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/ledger"
 )
 
@@ -23,7 +24,7 @@ func TestTheBufferFollowsTheHandlersPace(t *testing.T) {
 }
 
 func TestNoPullCanBringMoreThanItsShareAndAnIdleWorkerAlwaysGetsOne(t *testing.T) {
-	random, terms := rand.New(rand.NewPCG(1, 2)), newTerms(jetstream.ConsumerConfig{}, nil)
+	random, terms := rand.New(rand.NewPCG(1, 2)), durable.NewTerms(Durable{}, jetstream.ConsumerConfig{})
 	for range 10_000 {
 		consumers := 1 + random.IntN(40)
 		budget := NewBudget(consumers, 1<<(10+random.IntN(14)))
@@ -50,14 +51,14 @@ func TestNoPullCanBringMoreThanItsShareAndAnIdleWorkerAlwaysGetsOne(t *testing.T
 func TestSettlingMessagesTakeBytesAndNoWorker(t *testing.T) {
 	w := window{budget: NewBudget(20, 1<<20), workers: 1, tooLarge: true}
 	for bytes, want := range map[int]int{100: 1, w.budget.share: 0} {
-		if request, _ := w.plan(ledger.Backlog{Settling: 5, Bytes: bytes}, 1, newTerms(jetstream.ConsumerConfig{}, nil)); request.Batch != want {
+		if request, _ := w.plan(ledger.Backlog{Settling: 5, Bytes: bytes}, 1, durable.NewTerms(Durable{}, jetstream.ConsumerConfig{})); request.Batch != want {
 			t.Errorf("with %d bytes settling it asks for %d messages, want %d", bytes, request.Batch, want)
 		}
 	}
 }
 
 func TestALargeMessageArrivesFromAServerThatIsSlowToLoadIt(t *testing.T) {
-	limits := newTerms(jetstream.ConsumerConfig{}, nil)
+	limits := durable.NewTerms(Durable{}, jetstream.ConsumerConfig{})
 	for _, loading := range []time.Duration{time.Millisecond, 300 * time.Millisecond, 3 * time.Second} {
 		w := window{budget: NewBudget(20, 1<<20), workers: 1, expiry: DefaultTimers().Expiry}
 		pull := func(size int, loading time.Duration) (pullRequest, bool) {

@@ -27,12 +27,51 @@ func (f Filter) Overlaps(other Filter) bool {
 	})
 }
 
+// Patterns returns the filter's patterns, with the wildcard that an empty one stands for.
+func (f Filter) Patterns() []string {
+	if len(f) == 0 {
+		return []string{">"}
+	}
+	return f
+}
+
+// Covers says whether f passes every subject that other passes.
+func (f Filter) Covers(other Filter) bool {
+	return !slices.ContainsFunc(other.Patterns(), func(narrow string) bool {
+		return !slices.ContainsFunc(f.Patterns(), func(wide string) bool { return covers(wide, narrow) })
+	})
+}
+
+// Within returns an empty filter if f passes all that the stream takes, and otherwise f. The stream may be nil.
+func (f Filter) Within(s *jetstream.StreamConfig) Filter {
+	if s != nil && storesItsSubjects(*s) && f.Covers(s.Subjects) {
+		return nil
+	}
+	return f
+}
+
+// storesItsSubjects says whether a stream holds only the subjects that it lists.
+func storesItsSubjects(s jetstream.StreamConfig) bool {
+	return s.Mirror == nil && len(s.Sources) == 0 && s.SubjectTransform == nil
+}
+
+// covers says whether every subject that matches narrow also matches wide.
+func covers(wide, narrow string) bool {
+	ws, ns := strings.Split(wide, "."), strings.Split(narrow, ".")
+	for i := range min(len(ws), len(ns)) {
+		if ws[i] == ">" {
+			return true
+		}
+		if ns[i] == ">" || ws[i] != ns[i] && ws[i] != "*" {
+			return false
+		}
+	}
+	return len(ws) == len(ns)
+}
+
 // CanMatch says whether a message published from now on could pass filter.
 func CanMatch(s jetstream.StreamConfig, filter string) bool {
-	if s.Mirror != nil || len(s.Sources) > 0 || s.SubjectTransform != nil {
-		return true // it stores other subjects than it lists
-	}
-	return slices.ContainsFunc(s.Subjects, func(subject string) bool { return overlap(subject, filter) })
+	return !storesItsSubjects(s) || slices.ContainsFunc(s.Subjects, func(subject string) bool { return overlap(subject, filter) })
 }
 
 // overlap says whether some subject matches both patterns.

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nats-io/nats.go/jetstream"
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
 	sdk "go.opentelemetry.io/otel/sdk/metric"
@@ -93,6 +94,7 @@ func TestMetrics(t *testing.T) {
 		"messaging.process.duration{" + process: 5, "messaging.process.duration{error.type=_OTHER," + process: 3,
 		"fxgrace.queue.handled" + labels: 5, "fxgrace.queue.failed" + labels: 3, "fxgrace.queue.retried" + labels: 2,
 		"fxgrace.queue.dead_lettered" + labels: 1, "fxgrace.queue.in_flight" + labels: 1, "fxgrace.queue.publish_failed{}": 1,
+		"fxgrace.queue.lost" + labels: 0,
 	}
 	for state := range strings.FieldsSeq("starting paused stalled outage degraded failing stopping disabled") {
 		want["fxgrace.queue.consumer.status{consumer=billing,state="+state+",stream=ORDERS}"] = 0
@@ -107,6 +109,23 @@ func TestMetrics(t *testing.T) {
 	if stored, ok := m.read(t)["fxgrace.queue.dead_letters.stored"+labels]; !ok || stored != 0 {
 		t.Errorf("after a discard, %d are stored: %v", stored, ok)
 	}
+}
+
+func TestMessagesThatTheStreamRemovesAreCounted(t *testing.T) {
+	t.Parallel()
+	m := newMeters()
+	c := billing(func(context.Context, *fxqueue.Message) error { return nil })
+	c.Stream = "LIMITED"
+	s := start(t, consume(c), m.option(), fx.Provide(fxqueue.AsStream(func() fxqueue.Stream {
+		return fxqueue.Stream{Config: jetstream.StreamConfig{Name: "LIMITED", Subjects: []string{"limited"}, MaxMsgs: 2}}
+	})), fx.Invoke(func(lc fx.Lifecycle, client *fxqueue.Client) {
+		lc.Append(fx.StartHook(func() error { return client.Pause("LIMITED", "billing") }))
+	}))
+	for range 5 {
+		_, err := s.client.Publish(t.Context(), fxqueue.Outgoing{Subject: "limited"})
+		s.check(err)
+	}
+	testkit.Until(t, "three are counted", func() bool { return m.read(t)["fxgrace.queue.lost{consumer=billing,stream=LIMITED}"] == 3 })
 }
 
 func TestDroppedMessagesAreCounted(t *testing.T) {

@@ -1,4 +1,4 @@
-package pull
+package durable
 
 import (
 	"fmt"
@@ -12,8 +12,11 @@ import (
 )
 
 // refuseUnsafe returns an error for a durable on which we could not keep our
-// promise that a message is handled or becomes a dead letter.
-func refuseUnsafe(has jetstream.ConsumerConfig) error {
+// promise that a message is handled or becomes a dead letter. The code may ask for
+// some such settings, and then knows what it gets.
+func refuseUnsafe(spec Spec, has jetstream.ConsumerConfig) error {
+	const unasked = "the durable has %s, so %s: %s, or accept that by setting Consumer.Config.%[1]s"
+	const unset = "unset it on the server or with Consumer.Update"
 	switch {
 	case has.AckPolicy != jetstream.AckExplicitPolicy:
 		return fmt.Errorf("the durable's AckPolicy is %v, which loses messages that fail, and cannot be changed: "+
@@ -21,30 +24,44 @@ func refuseUnsafe(has jetstream.ConsumerConfig) error {
 	case has.MaxDeliver > 0:
 		return fmt.Errorf("the durable's MaxDeliver is %d, after which the server drops a message with no dead letter: "+
 			"set it to -1 on the server or with Consumer.Update, and use Consumer.MaxAttempts", has.MaxDeliver)
+	case has.HeadersOnly && !spec.Config.HeadersOnly:
+		return fmt.Errorf(unasked, "HeadersOnly", "handlers and dead letters get no data", unset)
+	case has.InactiveThreshold > 0 && spec.Config.InactiveThreshold == 0:
+		return fmt.Errorf(unasked, "InactiveThreshold", "it is deleted with its position when no replica runs for "+has.InactiveThreshold.String(),
+			unset+" (a stream's ConsumerLimits can impose it)")
+	case has.MemoryStorage && !spec.Config.MemoryStorage:
+		return fmt.Errorf(unasked, "MemoryStorage", "its position does not outlive its servers", "delete the durable and make it again without")
 	}
 	return nil
 }
 
-// finding is a warning about a durable's settings. It is comparable, so that each is logged once.
-type finding struct {
-	setting       string
-	loss          string // how it can lose messages, or else
-	has, declared string // how it differs from the code
+// updatable is false for an unsafe durable that no update can mend, so that the error is ours, with its fix.
+func updatable(spec Spec, has jetstream.ConsumerConfig) bool {
+	return has.AckPolicy == jetstream.AckExplicitPolicy && (!has.MemoryStorage || spec.Config.MemoryStorage)
 }
 
-// audit lists the settings on the server that can lose messages, or are not the code's.
-func audit(c Durable, has jetstream.ConsumerConfig) (found []finding) {
-	risk := func(holds bool, setting, loss string) {
-		if holds {
-			found = append(found, finding{setting: setting, loss: loss})
-		}
+// refuseFilter returns an error for a durable that passes other subjects than the code asks for.
+func refuseFilter(spec Spec, has jetstream.ConsumerConfig, stream *jetstream.StreamConfig) error {
+	if sameFilter(spec, has, stream) {
+		return nil
 	}
-	risk(has.InactiveThreshold > 0, "InactiveThreshold", "the consumer and its position are deleted when no replica runs for that long")
-	risk(has.HeadersOnly, "HeadersOnly", "handlers and dead letters get no data")
+	return fmt.Errorf("the durable's filter is %q, and the code's is %q: set Consumer.Update to change the durable, "+
+		"or Consumer.Config.FilterSubjects to what it has", subject.FilterOf(has).Patterns(), spec.Filter().Patterns())
+}
 
+func sameFilter(spec Spec, has jetstream.ConsumerConfig, stream *jetstream.StreamConfig) bool {
+	theirs, ours := subject.FilterOf(has).Within(stream), spec.Filter().Within(stream)
+	return spec.leavesFilterOpen() || theirs.Covers(ours) && ours.Covers(theirs)
+}
+
+// finding is a setting that differs from the code. It is comparable, so that each is logged once.
+type finding struct{ setting, has, declared string }
+
+// audit lists the settings on the server that are not the code's. The stream may be nil.
+func audit(spec Spec, has jetstream.ConsumerConfig, stream *jetstream.StreamConfig) []finding {
 	// Where a durable starts matters only as it is made, and its description never.
-	declared := c.Config
-	found = slices.Concat(found,
+	declared := spec.Config
+	found := slices.Concat(
 		difference("AckWait", has.AckWait, declared.AckWait),
 		difference("MaxAckPending", has.MaxAckPending, declared.MaxAckPending),
 		difference("MaxWaiting", has.MaxWaiting, declared.MaxWaiting),
@@ -62,9 +79,8 @@ func audit(c Durable, has jetstream.ConsumerConfig) (found []finding) {
 	if len(declared.PriorityGroups) > 0 {
 		found = append(found, difference("PriorityGroups", fmt.Sprint(has.PriorityGroups), fmt.Sprint(declared.PriorityGroups))...)
 	}
-	// No filter means every subject, unless an operator makes the durable.
-	if filter := subject.FilterOf(declared); len(filter) > 0 || !c.MustExist || c.Update {
-		found = append(found, difference("FilterSubject", fmt.Sprint(subject.FilterOf(has)), fmt.Sprint(filter))...)
+	if !sameFilter(spec, has, stream) {
+		found = append(found, finding{"FilterSubject", fmt.Sprint(subject.FilterOf(has)), fmt.Sprint(spec.Filter())})
 	}
 	return found
 }
@@ -80,12 +96,9 @@ func difference[T comparable](setting string, has, declared T) []finding {
 
 func (f finding) log(log *zap.Logger, update bool) {
 	fields := []zap.Field{zap.String("setting", f.setting), zap.String("has", f.has), zap.String("declared", f.declared)}
-	switch {
-	case f.loss != "":
-		broker.WarnOfLoss(log, f.setting, f.loss)
-	case update:
+	if update || f.setting == "FilterSubject" { // which was the code's at the start
 		log.Warn("a setting of the consumer has been changed on the server; unless this is a rollout, check that no other app uses its name", fields...)
-	default:
+	} else {
 		log.Warn("the consumer exists with another setting, and keeps it; set Consumer.Update to change it", fields...)
 	}
 }

@@ -1,4 +1,4 @@
-package pull
+package durable
 
 import (
 	"errors"
@@ -17,10 +17,9 @@ import (
 // stallForgotten is how long a stall must be over before its return is logged again.
 const stallForgotten = time.Minute
 
-// monitor logs, once each, what the binding's looks show to be wrong with a
-// durable. Only one goroutine at a time calls observe.
+// monitor logs, once each, what the looks show to be wrong with a durable.
 type monitor struct {
-	config *Config
+	config Config
 	stall  atomic.Pointer[string] // why the server holds messages back from every replica, or nil
 
 	findings    []finding
@@ -31,9 +30,21 @@ type monitor struct {
 	lastStalled time.Time
 }
 
-// observe takes the result of a look. info is nil if the durable is missing, and
-// starved says that this replica wants messages and has none.
-func (m *monitor) observe(info *jetstream.ConsumerInfo, fault error, starved bool) {
+// Report logs what is new in the last look, and follows each one. fault is whatever
+// keeps this replica from consuming, and starved says that it wants messages and has none.
+func (d *Durable) Report(fault error, starved bool) {
+	d.monitor.observe(d.State().Info, d.stream.Load(), fault, starved)
+}
+
+// Stall says why the server holds messages back from every replica, or returns "".
+func (d *Durable) Stall() string {
+	if stall := d.monitor.stall.Load(); stall != nil {
+		return *stall
+	}
+	return ""
+}
+
+func (m *monitor) observe(info *jetstream.ConsumerInfo, stream *jetstream.StreamConfig, fault error, starved bool) {
 	if fault == nil {
 		m.fault = ""
 	} else if fault.Error() != m.fault && !errors.Is(fault, broker.ErrDisconnected) { // an outage has its own line in the log
@@ -44,15 +55,15 @@ func (m *monitor) observe(info *jetstream.ConsumerInfo, fault error, starved boo
 		m.stall.Store(nil)
 		return
 	}
-	found := audit(m.config.Durable, info.Config)
+	found := audit(m.config.Spec, info.Config, stream)
 	for _, f := range found {
 		if !slices.Contains(m.findings, f) {
-			f.log(m.config.Log, m.config.Durable.Update)
+			f.log(m.config.Log, m.config.Spec.Update)
 		}
 	}
 	m.findings = found
 
-	stall := m.findStall(info, starved)
+	stall := m.findStall(info, stream, starved)
 	if stall == "" {
 		m.stall.Store(nil)
 		return
@@ -65,7 +76,7 @@ func (m *monitor) observe(info *jetstream.ConsumerInfo, fault error, starved boo
 }
 
 // findStall says why the server holds messages back from every replica, or returns "".
-func (m *monitor) findStall(info *jetstream.ConsumerInfo, starved bool) string {
+func (m *monitor) findStall(info *jetstream.ConsumerInfo, stream *jetstream.StreamConfig, starved bool) string {
 	limit := info.Config.MaxAckPending
 	switch full := limit > 0 && info.NumAckPending >= limit && info.NumPending > 0; {
 	case !full:
@@ -73,9 +84,9 @@ func (m *monitor) findStall(info *jetstream.ConsumerInfo, starved bool) string {
 	case m.fullSince.IsZero() || info.Delivered.Stream != m.position:
 		m.fullSince, m.position = time.Now(), info.Delivered.Stream
 	}
-	switch filter := subject.FilterOf(info.Config); {
-	case !m.config.Durable.ownFilter().Overlaps(filter):
-		return fmt.Sprintf("the durable's filter has been changed to %q, which passes none of this app's subjects: give each app its own Consumer.Name", filter)
+	switch spec, filter := m.config.Spec, subject.FilterOf(info.Config); {
+	case !spec.leavesFilterOpen() && !filter.Within(stream).Covers(spec.Filter()):
+		return fmt.Sprintf("the durable's filter has been changed to %q, which leaves out subjects of this app: unless this is a rollout, give each app its own Consumer.Name", filter)
 	case info.Paused:
 		return "the durable is paused on the server: resume it there"
 	case !m.fullSince.IsZero() && time.Since(m.fullSince) >= m.config.Timers.Stalled && (starved || m.stall.Load() != nil):
