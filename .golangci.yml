@@ -61,8 +61,11 @@ linters:
             - $gostd
             - go.uber.org/fx
             - go.uber.org/zap
+            - go.opentelemetry.io/otel/attribute
+            - go.opentelemetry.io/otel/metric
             - github.com/fxgrace/fxgrace/internal/
             - github.com/fxgrace/fxgrace/fxdrain$
+            - github.com/fxgrace/fxgrace/fxhealth$
         fxhealth:
           list-mode: strict
           files: ["**/fxhealth/*.go", "!$test"]
@@ -232,6 +235,21 @@ linters:
           files: ["**/fxqueue/internal/wait/*.go", "!$test"]
           allow:
             - $gostd
+        outbox:
+          list-mode: strict
+          files: ["**/fxqueue/outbox/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/fx
+            - go.uber.org/zap
+            - go.opentelemetry.io/otel/metric
+            - go.opentelemetry.io/otel/propagation
+            - github.com/nats-io/nats.go
+            - github.com/nats-io/nuid
+            - github.com/fxgrace/fxgrace/internal/
+            - github.com/fxgrace/fxgrace/fxdrain$
+            - github.com/fxgrace/fxgrace/fxhealth$
+            - github.com/fxgrace/fxgrace/fxqueue$
   exclusions:
     presets: [std-error-handling]
 
