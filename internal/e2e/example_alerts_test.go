@@ -30,7 +30,8 @@ func scrapeOf(t *testing.T, r *replica) scrape {
 	var text string
 	testkit.Until(t, "a scrape is whole", func() bool {
 		text = get(r.admin + "/metrics")
-		return strings.Contains(text, "fxgrace_queue_dead_letters_stored") // it is left out if the broker is slow
+		// These are left out if the broker or the database is slow.
+		return strings.Contains(text, "fxgrace_queue_dead_letters_stored") && strings.Contains(text, "fxgrace_outbox_backlog")
 	})
 	s := scrape{upSeries: 1}
 	for _, m := range regexp.MustCompile(`(?m)^([a-z]\w*)(?:\{(.*)\})? (\S+)$`).FindAllStringSubmatch(text, -1) {
@@ -51,6 +52,8 @@ func promtoolCase(name string, before, after scrape, firing []string) string {
 		var step float64
 		if metric, _, _ := strings.Cut(series, "{"); strings.HasSuffix(metric, "_total") || metric == "process_start_time_seconds" {
 			step = max(0, value-before[series])
+		} else if value > 0 { // these gauges grow for as long as the fault lasts
+			step = map[string]float64{"fxgrace_outbox_oldest_age_seconds": 60, "fxgrace_periodic_failures_in_a_row": 1}[metric]
 		}
 		text += fmt.Sprintf("  - {series: %q, values: '%f+%fx30'}\n", series, value, step)
 	}
@@ -87,6 +90,7 @@ func testAlerts(t *testing.T, bin string) {
 	scenario("all is well", func() {
 		placeAndFind(t, r)
 		awaitMetric("fxgrace_queue_dead_letters_stored" + store + "0")
+		awaitMetric("fxgrace_outbox_backlog 0")
 	})
 	for _, metric := range regexp.MustCompile(`\b(fxgrace|process)_\w+`).FindAllString(rules, -1) {
 		awaitMetric("\n# TYPE " + metric + " ")
@@ -103,6 +107,27 @@ func testAlerts(t *testing.T, bin string) {
 	}, "DeadLetters")
 	request("DELETE", r.admin+"/queue/dead-letters?stream=ORDERS&consumer=store", "")
 
+	limit := func(name string, messages int64) {
+		stream, err := js.Stream(t.Context(), name)
+		if err != nil {
+			t.Fatal(err)
+		}
+		config := stream.CachedInfo().Config
+		config.MaxMsgs, config.Discard = messages, jetstream.DiscardNew
+		if _, err := js.UpdateStream(t.Context(), config); err != nil {
+			t.Fatal(err)
+		}
+	}
+	scenario("the stream of events is full", func() {
+		limit("ORDER_EVENTS", 1)
+		placeAndFind(t, r)
+		awaitMetric("fxgrace_outbox_set_aside 1")
+		r.awaitReadiness(`"outbox":"events set aside"`)
+		r.alter(codeBlocks(t, "runbook.md", "sql"))
+	}, "OutboxStuck", "PublishesFailing")
+	limit("ORDER_EVENTS", -1)
+	awaitMetric("fxgrace_outbox_backlog 0")
+
 	scenario("the process is down", func() { r.Signal(syscall.SIGKILL); r.Wait() }, "NoReplicaReady", "ReplicaNotReady")
 	r.start()
 	restart := func(env ...string) {
@@ -111,6 +136,10 @@ func testAlerts(t *testing.T, bin string) {
 		r.env = append(r.env, env...)
 		r.start()
 	}
+	r.alter("ALTER TABLE orders RENAME quantity TO amount")
+	restart()
+	scenario("a periodic query fails", func() { r.awaitReadiness(`"periodic totals":"failing"`) }, "PeriodicWorkFailing")
+	r.alter("ALTER TABLE orders RENAME amount TO quantity")
 	scenario("the process restarts", func() { restart("HTTP_REQUEST_TIMEOUT=500ms") }, "CrashLoop")
 
 	scenario("reports time out", func() {
@@ -142,15 +171,7 @@ func testAlerts(t *testing.T, bin string) {
 	}, "ConsumerStopped", "ConsumerLagging")
 
 	scenario("the stream is full", func() {
-		stream, err := js.Stream(t.Context(), "ORDERS")
-		if err != nil {
-			t.Fatal(err)
-		}
-		full := stream.CachedInfo().Config
-		full.MaxMsgs, full.Discard = 1100, jetstream.DiscardNew
-		if _, err := js.UpdateStream(t.Context(), full); err != nil {
-			t.Fatal(err)
-		}
+		limit("ORDERS", 1100)
 		post(r.api+"/orders", `{"item":"tea","quantity":1}`)
 		awaitMetric("fxgrace_queue_publish_failed_total 1")
 	}, "ConsumerStopped", "ConsumerLagging", "PublishesFailing")
