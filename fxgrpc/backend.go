@@ -2,50 +2,83 @@ package fxgrpc
 
 import (
 	"context"
-	"maps"
+	"errors"
 	"net"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"go.uber.org/zap"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
+
+	"github.com/fxgrace/fxgrace/internal/event"
+	"github.com/fxgrace/fxgrace/internal/frames"
+	"github.com/fxgrace/fxgrace/internal/serve"
 )
 
-// backend is one grpc.Server and its connections. GracefulStop, the only way to have
-// grpc-go send its GOAWAYs, also closes the server's listener. So a backend has no socket
-// of its own: it is handed its connections, and can retire while the port stays open.
+// backend is one grpc.Server. GracefulStop, the only way to have grpc-go send its GOAWAYs,
+// also closes the server's listener, and for good. So a backend has no socket of its own: it
+// is handed its connections, and can retire while the port stays open for its successor.
 type backend struct {
-	server   *grpc.Server
-	calls    *calls
-	health   *health
-	arrivals *arrivals // nil unless this is the late backend
-	handoff  handoff
-	// retiring is closed as the GOAWAYs go out, and retired once grpc-go has done with every connection.
-	retiring, retired chan struct{}
-	retiringSince     time.Time // set before retiring is closed
-	// These end when the stop has no more time to wait for handshakes, and for first calls.
-	handshakes, firstCalls       context.Context
-	endHandshakes, endFirstCalls context.CancelFunc
+	server  *grpc.Server
+	handoff *handoff
+	calls   *calls
+	health  *health
+	streams *serve.Streams
+	limits  *serve.LimitLog
 
-	open   sync.WaitGroup // counts conns
-	mu     sync.Mutex
-	conns  map[*conn]struct{}
-	sealed bool // it adopts no more
+	// These are closed in this order as it retires: when its clients have their GOAWAY, when
+	// it waits no more for requests that are half sent, and when grpc-go has done with it.
+	told, overdue, retired chan struct{}
+
+	// The rest is for the drain, and is kept only once the stop has begun.
+	draining <-chan struct{}
+	routing  *serve.Routing
+	called   atomic.Bool // by a client that is no probe
+	checked  sync.Map    // from *peer.Peer, of which grpc-go makes one for each connection, to its last health check
 }
 
-func newBackend(c *calls, ready readiness, a *arrivals, options []grpc.ServerOption) *backend {
+// newBackend returns a backend with the services that s has now. It needs s.mu.
+func (s *Server) newBackend() *backend {
 	b := &backend{
-		calls: c, arrivals: a, conns: map[*conn]struct{}{},
-		handoff:  handoff{conns: make(chan net.Conn), closed: make(chan struct{})},
-		retiring: make(chan struct{}), retired: make(chan struct{}),
+		handoff: newHandoff(), calls: s.calls, streams: serve.NewStreams(context.Background(), s.timers), limits: s.calls.limits,
+		told: make(chan struct{}), overdue: make(chan struct{}), retired: make(chan struct{}), draining: s.seq.Draining(), routing: &s.routing,
 	}
-	b.handshakes, b.endHandshakes = context.WithCancel(context.Background())
-	b.firstCalls, b.endFirstCalls = context.WithCancel(context.Background())
-	b.server = grpc.NewServer(append([]grpc.ServerOption{grpc.ChainStreamInterceptor(b.interceptStream)}, options...)...)
-	b.health = &health{ready: ready, services: c.services, arrivals: a, retiring: b.retiring}
+	b.server = grpc.NewServer(append([]grpc.ServerOption{grpc.ChainStreamInterceptor(b.interceptStream)}, s.opts.serverOptions()...)...)
+	b.health = &health{ready: s.ready, services: s.calls.services, draining: b.draining, told: b.told, onCheck: b.noteCheck}
 	b.health.register(b.server)
+	for _, service := range s.services {
+		b.register(service.desc, service.impl)
+	}
 	return b
+}
+
+// noteCall counts a call as a sign that routing still points here. Once its client has
+// been told to leave, only a new connection can show that.
+func (b *backend) noteCall() {
+	if event.Fired(b.draining) && !event.Fired(b.told) {
+		b.called.Store(true)
+		b.routing.Note()
+	}
+}
+
+// probeInterval is less than any prober waits between two checks.
+const probeInterval = 200 * time.Millisecond
+
+// noteCheck counts a health check only if it is one of a quick series, as from a load test.
+// A prober comes wherever routing points, and must not keep the listener open.
+func (b *backend) noteCheck(ctx context.Context) {
+	if event.Fired(b.draining) {
+		p, _ := peer.FromContext(ctx)
+		if last, ok := b.checked.Swap(p, time.Now()); ok && time.Since(last.(time.Time)) < probeInterval {
+			b.noteCall()
+		}
+	}
 }
 
 // register puts the guard around each unary method, where it is outside every
@@ -56,19 +89,37 @@ func (b *backend) register(desc *grpc.ServiceDesc, impl any) {
 	for i, unary := range desc.Methods {
 		m := b.calls.method(fullName(desc, unary.MethodName))
 		guarded.Methods[i].Handler = func(impl any, ctx context.Context, decode func(any) error, chain grpc.UnaryServerInterceptor) (any, error) {
-			b.arrivals.noteCall(ctx)
-			var reply any
-			err := b.calls.run(ctx, m, nil, func(ctx context.Context) (err error) {
-				reply, err = unary.Handler(impl, ctx, decode, chain)
-				return err
+			return b.serveUnary(ctx, m, decode, func(ctx context.Context, decode func(any) error) (any, error) {
+				return unary.Handler(impl, ctx, decode, chain)
 			})
-			if err != nil {
-				return nil, err // the handler may still be running, and own reply
-			}
-			return reply, nil
 		}
 	}
 	b.server.RegisterService(&guarded, impl)
+}
+
+func (b *backend) serveUnary(ctx context.Context, m *serve.Endpoint, decode func(any) error, handler func(context.Context, func(any) error) (any, error)) (any, error) {
+	b.noteCall()
+	var call struct {
+		asked atomic.Bool
+		reply any
+	}
+	err := b.calls.run(withDraining(ctx, b.told), m, dismissal{at: b.overdue, unless: &call.asked}, func(ctx context.Context) (err error) {
+		call.reply, err = handler(ctx, func(request any) error {
+			err := decode(request)
+			if call.asked.Store(true); status.Code(err) == codes.ResourceExhausted {
+				b.limits.Warn("refused a call whose request is too large", "grpc.MaxRecvMsgSize", m.Name, zap.String("method", m.Name))
+			}
+			return err
+		})
+		return err
+	})
+	if errors.Is(err, errDismissed) {
+		b.limits.Warn("the stop gave up on a client that never finished its request", "", m.Name, zap.String("method", m.Name))
+	}
+	if err != nil {
+		return nil, err // the handler may still be running, and own reply
+	}
+	return call.reply, nil
 }
 
 // interceptStream puts the guard around each stream. It is the first of the chain.
@@ -76,15 +127,35 @@ func (b *backend) interceptStream(impl any, stream grpc.ServerStream, info *grpc
 	if info.FullMethod == watchMethod {
 		return b.health.serveWatch(stream)
 	}
-	b.arrivals.noteCall(stream.Context())
-	// Tools keep a reflection stream open for good. It holds no work, so it need not hold the stop.
-	var dismiss <-chan struct{}
+	b.noteCall()
+	m, handler := b.calls.method(info.FullMethod), func(ctx context.Context) error { return next(impl, contextStream{stream, ctx}) }
+	// Tools keep a reflection stream open for good. It holds no work, so it gets no grace.
 	if strings.HasPrefix(info.FullMethod, "/grpc.reflection.") {
-		dismiss = b.retiring
+		return b.calls.run(stream.Context(), m, dismissal{at: b.told}, handler)
 	}
-	return b.calls.run(stream.Context(), b.calls.method(info.FullMethod), dismiss, func(ctx context.Context) error {
-		return next(impl, contextStream{stream, ctx})
-	})
+	turn := b.streams.Turn()
+	turn.Join()
+	defer turn.Part()
+	err := b.calls.run(withDraining(stream.Context(), turn.Leave), m, dismissal{at: turn.Over.Done()}, handler)
+	if errors.Is(err, errDismissed) {
+		b.limits.Warn("cancelled a stream that outlasted its grace: it can watch fxgrpc.Draining to say goodbye", "GRPC_STREAM_GRACE", m.Name, zap.String("method", m.Name))
+	}
+	return err
+}
+
+type drainingKey struct{}
+
+func withDraining(ctx context.Context, leave <-chan struct{}) context.Context {
+	return context.WithValue(ctx, drainingKey{}, leave)
+}
+
+// Draining returns a channel that is closed when it is this call's turn to leave: after the
+// stop's delay, and for many streams spread over half of StreamGrace. ctx is a call's context,
+// or derives from one. A stream that would otherwise go on should then return, so that its
+// client reconnects elsewhere. For any other context the channel is nil, and so never ready.
+func Draining(ctx context.Context) <-chan struct{} {
+	leave, _ := ctx.Value(drainingKey{}).(<-chan struct{})
+	return leave
 }
 
 // contextStream is a stream with another context.
@@ -95,100 +166,56 @@ type contextStream struct {
 
 func (s contextStream) Context() context.Context { return s.ctx }
 
-// serve returns once the backend has retired.
-func (b *backend) serve(addr net.Addr) {
-	b.handoff.addr = addr
-	_ = b.server.Serve(&b.handoff) // a handoff fails only when retire closes it
-}
-
-// adopt serves a connection, unless the backend has begun to retire.
-func (b *backend) adopt(accepted net.Conn) bool {
-	c := b.track(accepted)
-	if c == nil {
-		return false
-	}
-	select {
-	case b.handoff.conns <- c:
-	case <-b.handoff.closed: // retire has given up on it, and aborted it
-	}
-	return true
-}
-
-// track wraps a connection and adds it to the backend, or returns nil if that is sealed.
-func (b *backend) track(accepted net.Conn) *conn {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.sealed {
-		return nil
-	}
-	c := newConn(accepted, b.calls.draining, b.forget)
-	b.conns[c] = struct{}{}
-	b.open.Add(1)
-	return c
-}
-
-func (b *backend) forget(c *conn) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	delete(b.conns, c)
-	b.open.Done()
-}
-
-// seal stops the backend from adopting connections, and returns those that it has.
-func (b *backend) seal() []*conn {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.sealed = true
-	return slices.Collect(maps.Keys(b.conns))
-}
-
-// limitWaits has retire give up on handshakes after d. It gives up on first calls
-// later, so that a handshake that ends at the last moment has time for one.
-func (b *backend) limitWaits(d time.Duration) (stop func()) {
-	handshakes := time.AfterFunc(d, b.endHandshakes)
-	firstCalls := time.AfterFunc(d+min(firstUse, d/2), b.endFirstCalls)
-	return func() { handshakes.Stop(); firstCalls.Stop() }
-}
-
-// retire tells every client to leave, and returns once all connections have closed.
-// grpc-go sends a GOAWAY that refuses nothing, and the final one once the client has settled.
+// retire tells the clients of conns to leave, and returns once grpc-go has done with them.
+// It sends a GOAWAY that refuses nothing, and the final one once the client has settled.
 //
-// Handshakes come first, for at most grace, and then first calls. GracefulStop would drop a
-// connection that it had not begun on, and would hold back every GOAWAY for a silent one.
-func (b *backend) retire(grace time.Duration) {
-	handshakes, cancel := context.WithTimeout(b.handshakes, grace)
+// Handshakes come first, and then first calls. GracefulStop would drop a connection that it
+// had not begun on, and would hold back every GOAWAY for a silent one. Streams come last, or
+// their clients would open them again on the same connections.
+func (b *backend) retire(ctx context.Context, conns []*conn, handshakeGrace, streamGrace time.Duration) {
+	firstCalls, cancel := serve.WithHalf(ctx)
 	defer cancel()
-	conns := b.seal()
+	handshakes, cancel := serve.WithHalf(firstCalls)
+	defer cancel()
 	for _, c := range conns {
-		c.awaitHandshake(handshakes)
+		c.awaitHandshake(handshakes, handshakeGrace)
 	}
 	for _, c := range conns {
-		c.awaitFirstUse(b.firstCalls)
+		c.awaitFirstUse(firstCalls)
 	}
-	b.retiringSince = time.Now()
-	close(b.retiring)
-	b.server.GracefulStop()
-	close(b.retired)
-	b.open.Wait()
+	go func() {
+		defer close(b.retired)
+		b.server.GracefulStop()
+	}()
+	telling, cancel := context.WithTimeout(ctx, 4*frames.Settle) // a client that has stopped reading cannot be told
+	defer cancel()
+	for _, c := range conns {
+		c.awaitGoAway(telling)
+	}
+	close(b.told)
+	b.streams.Close(min(streamGrace, serve.Half(ctx)))
+	defer time.AfterFunc(serve.Half(ctx), func() { close(b.overdue) }).Stop()
+	<-b.retired
 }
 
-// abort closes every connection at once, and says how many may have had more to send.
-func (b *backend) abort() (cut int) {
-	for _, c := range b.seal() {
-		if c.mayOweResponse() {
-			cut++
-		}
-		c.abort()
-	}
-	return cut
-}
-
-// handoff is the listener of a backend's grpc.Server. It yields what adopt sends it.
+// handoff is the listener of a backend's grpc.Server. It yields what it is sent.
 type handoff struct {
 	addr   net.Addr
 	conns  chan net.Conn
 	closed chan struct{}
 	once   sync.Once
+}
+
+func newHandoff() *handoff {
+	return &handoff{addr: new(net.TCPAddr), conns: make(chan net.Conn), closed: make(chan struct{})}
+}
+
+func (h *handoff) send(c net.Conn) {
+	select {
+	case h.conns <- c:
+	case <-h.closed:
+		_ = c.Close()
+	}
 }
 
 func (h *handoff) Addr() net.Addr { return h.addr }

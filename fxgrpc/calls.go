@@ -1,7 +1,6 @@
 package fxgrpc
 
 import (
-	"context"
 	"maps"
 	"slices"
 	"sync"
@@ -15,12 +14,12 @@ import (
 	"github.com/fxgrace/fxgrace/internal/serve"
 )
 
-// calls admits, runs and counts the calls of both backends, so the limits hold across
-// the two, and the drain has one place to wait. The health service does not pass through it.
+// calls admits, runs and counts the calls of every backend, so the limits hold across
+// them, and the drain has one place to wait. The health service does not pass through it.
 type calls struct {
 	log      *zap.Logger
 	timeout  time.Duration
-	draining <-chan struct{}
+	limits   *serve.LimitLog
 	counter  *fxdrain.Counter
 	refusals serve.Throttle
 	limiter  *limiter.Limiter // nil unless Options.Adaptive
@@ -45,7 +44,7 @@ const unknownMethod = "(unknown)"
 
 func newCalls(o Options, seq *fxdrain.Sequence, log *zap.Logger) *calls {
 	c := &calls{
-		log: log, timeout: o.CallTimeout, draining: seq.Draining(), counter: seq.Counter("calls"), cancelled: make(chan struct{}),
+		log: log, timeout: o.CallTimeout, limits: &serve.LimitLog{Log: log}, counter: seq.Counter("calls"), cancelled: make(chan struct{}),
 		unary: serve.Slots{Limit: o.MaxInFlight}, streams: serve.Slots{Limit: o.MaxStreams},
 	}
 	c.methods = map[string]*serve.Endpoint{unknownMethod: {Name: unknownMethod, Shared: &c.streams}}
@@ -133,14 +132,3 @@ func (c *calls) abandon() (names []string) {
 
 // cancelAll cancels the running handlers, and answers their clients without waiting for them.
 func (c *calls) cancelAll() { close(c.cancelled) }
-
-// Draining returns a channel that is closed when the server begins to drain. ctx
-// is a call's context, or derives from one. A stream that would otherwise go on
-// should then return, so that its client reconnects elsewhere. For any other
-// context the channel is nil, and so never ready.
-func Draining(ctx context.Context) <-chan struct{} {
-	draining, _ := ctx.Value(drainingKey{}).(<-chan struct{})
-	return draining
-}
-
-type drainingKey struct{}

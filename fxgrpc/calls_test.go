@@ -15,7 +15,7 @@ func TestACallThatEndsAtTheWorkDeadlineIsAnsweredOrNamed(t *testing.T) {
 		m := &serve.Endpoint{Name: "/shop.Orders/Place", Shared: &c.unary}
 		c.methods = map[string]*serve.Endpoint{m.Name: m}
 		named := make(chan []string)
-		err := c.run(t.Context(), m, nil, func(context.Context) error {
+		err := c.run(t.Context(), m, dismissal{}, func(context.Context) error {
 			go func() {
 				names := c.abandon()
 				c.cancelAll()

@@ -10,29 +10,34 @@ import (
 	"time"
 
 	"github.com/fxgrace/fxgrace/internal/event"
+	"github.com/fxgrace/fxgrace/internal/serve"
 	"github.com/fxgrace/fxgrace/internal/socket"
 )
 
-// conn is a connection as grpc-go sees it. It tells when its handshake is over,
-// and during a stop it stays open until its client has all that was sent.
+// conn is a connection as grpc-go sees it. It tells when its handshake is over and whether
+// it has a call, and during a stop it stays open until its client has all that was sent.
 type conn struct {
 	net.Conn
-	draining <-chan struct{}
+	backend  *backend
+	accepted time.Time
+	stall    socket.StallWatch
 
-	used         chan struct{} // closed by settlingConn, at the first call
 	handshook    chan struct{} // closed when the handshake has ended, well or not
 	handshookAt  time.Time     // set before handshook is closed
 	endHandshake func()
+	used, told   chan struct{} // closed by settlingConn: at the first call, and when the GOAWAY is on its way
 	closed       chan struct{} // closed by abort
 	released     atomic.Bool   // grpc-go has closed it
 	reading      sync.Mutex    // held during grpc-go's Read, and then by linger
 	abort        func()        // closes the socket at once
+
+	settling atomic.Pointer[settlingConn] // set once the credentials' handshake is over
 }
 
-func newConn(accepted net.Conn, draining <-chan struct{}, forget func(*conn)) *conn {
+func newConn(accepted net.Conn, b *backend, stallTimeout time.Duration, forget func(*conn)) *conn {
 	c := &conn{
-		Conn: accepted, draining: draining,
-		used: make(chan struct{}), handshook: make(chan struct{}), closed: make(chan struct{}),
+		Conn: accepted, backend: b, accepted: time.Now(),
+		handshook: make(chan struct{}), used: make(chan struct{}), told: make(chan struct{}), closed: make(chan struct{}),
 	}
 	c.endHandshake = sync.OnceFunc(func() {
 		c.handshookAt = time.Now()
@@ -44,7 +49,38 @@ func newConn(accepted net.Conn, draining <-chan struct{}, forget func(*conn)) *c
 		close(c.closed)
 		forget(c)
 	})
+	c.stall.Conn, c.stall.Limit, c.stall.Stalled = accepted, stallTimeout, func() {
+		b.limits.Warn("closed a connection whose client had stopped reading", "GRPC_WRITE_STALL_TIMEOUT", "")
+		c.abort()
+	}
 	return c
+}
+
+func (c *conn) Write(p []byte) (int, error) { return c.stall.Write(c.Conn, p) }
+
+// A connection may be evicted at the cap after so long with no call, or with no handshake.
+const evictIdle, evictSilent = time.Second, 2 * time.Second
+
+// IdleSince is for the cap on connections.
+func (c *conn) IdleSince() (since time.Time, evictable bool) {
+	s := c.settling.Load()
+	if s == nil {
+		return c.accepted, time.Since(c.accepted) >= evictSilent
+	}
+	since, idle := s.idleSince()
+	return since, idle && time.Since(since) >= evictIdle
+}
+
+// Evict is for the cap on connections.
+func (c *conn) Evict() bool {
+	if _, evictable := c.IdleSince(); !evictable || socket.QueuesOf(c.Conn) != (socket.Queues{}) {
+		return false
+	}
+	if s := c.settling.Load(); s != nil && !s.refuseCalls() {
+		return false
+	}
+	c.abort()
+	return true
 }
 
 // SetDeadline is how grpc-go marks the end of the handshake: it lifts the deadline that it set for it.
@@ -59,14 +95,13 @@ func (c *conn) SetDeadline(t time.Time) error {
 	return c.Conn.SetDeadline(t)
 }
 
-// awaitHandshake returns once the handshake has ended, or aborts the connection when ctx does.
-func (c *conn) awaitHandshake(ctx context.Context) {
-	select {
-	case <-c.handshook:
-	case <-ctx.Done():
-		if !event.Fired(c.handshook) {
-			c.abort()
-		}
+// awaitHandshake returns once the handshake has ended. It aborts the connection when
+// that has taken grace, or when ctx ends.
+func (c *conn) awaitHandshake(ctx context.Context, grace time.Duration) {
+	ctx, cancel := context.WithDeadline(ctx, c.accepted.Add(grace))
+	defer cancel()
+	if !serve.Await(ctx, c.handshook) && !event.Fired(c.handshook) {
+		c.abort()
 	}
 }
 
@@ -85,6 +120,14 @@ func (c *conn) awaitFirstUse(ctx context.Context) {
 	}
 }
 
+func (c *conn) awaitGoAway(ctx context.Context) {
+	select {
+	case <-c.told:
+	case <-c.closed:
+	case <-ctx.Done():
+	}
+}
+
 func (c *conn) Read(b []byte) (int, error) {
 	c.reading.Lock()
 	defer c.reading.Unlock()
@@ -99,9 +142,9 @@ func (c *conn) Read(b []byte) (int, error) {
 func (c *conn) Close() error {
 	switch {
 	case c.released.Swap(true):
-	case event.Fired(c.draining) && event.Fired(c.handshook):
+	case event.Fired(c.backend.draining) && event.Fired(c.handshook):
 		_ = c.Conn.SetDeadline(time.Unix(1, 0)) // wakes grpc-go's reader and writer
-		go c.linger()                           // the backend's retire waits for it
+		go c.linger()                           // the drain waits for it
 	default:
 		c.abort()
 	}
@@ -119,9 +162,13 @@ func (c *conn) linger() {
 }
 
 // mayOweResponse says whether closing the connection now could cut a response.
-// While grpc-go has it, a response may be waiting for the client's flow control.
+// While a call is open, its response may be waiting for the client's flow control.
 func (c *conn) mayOweResponse() bool {
-	return event.Fired(c.handshook) && (!c.released.Load() || socket.QueuesOf(c.Conn).Unsent > 0)
+	if !event.Fired(c.used) {
+		return false
+	}
+	_, idle := c.settling.Load().idleSince()
+	return !idle && !c.released.Load() || socket.QueuesOf(c.Conn).Unsent > 0
 }
 
 // NetConn returns the connection that the listener accepted.

@@ -85,6 +85,17 @@ func TestAResponseThatItsClientNeverReadsFailsTheStop(t *testing.T) {
 	wantError(t, testkit.Receive(t, a.beginStop()), "had not left were closed (1)")
 }
 
+func TestAClientThatStopsReadingIsDroppedAtTheStallTimeout(t *testing.T) {
+	t.Parallel()
+	g := newGate(t)
+	a := start(t, g.handlers(), delay(0), configured(func(o *fxgrpc.Options) { o.WriteStallTimeout = 300 * time.Millisecond }))
+	download(a, 16<<20, insecure.NewCredentials(), func(conn net.Conn) net.Conn { return stalledLink{conn, g.opened, t.Context().Done()} })
+	testkit.Receive(t, g.entered)
+	g.open()
+	a.awaitLimit("GRPC_WRITE_STALL_TIMEOUT")
+	a.wantClean(a.beginStop())
+}
+
 // spyListener hands a test the connections that it accepts.
 type spyListener struct {
 	net.Listener
@@ -99,7 +110,9 @@ func (l spyListener) Accept() (net.Conn, error) {
 	return conn, err
 }
 
-func TestConnectionsKeepGRPCsLimitOnStalledWrites(t *testing.T) {
+// With TCP_USER_TIMEOUT, the kernel ends a quiet connection for one lost keepalive probe,
+// whatever grpc.KeepaliveParams allows. To lose real packets would take root.
+func TestTheKernelIsLeftToRideOutLostPackets(t *testing.T) {
 	t.Parallel()
 	spy := spyListener{listen(t), make(chan *net.TCPConn, 1)}
 	a := start(t, handlers{}, configured(func(o *fxgrpc.Options) { o.Listener = spy }))
@@ -108,8 +121,9 @@ func TestConnectionsKeepGRPCsLimitOnStalledWrites(t *testing.T) {
 	}
 	raw, _ := testkit.Receive(t, spy.accepted).SyscallConn()
 	_ = raw.Control(func(fd uintptr) {
-		if ms, err := unix.GetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT); ms != 20_000 {
-			t.Errorf("got %d ms, %v", ms, err)
+		ms, _ := unix.GetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT)
+		if probing, err := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_KEEPALIVE); ms != 0 || probing == 0 {
+			t.Errorf("the user timeout is %d ms, and keepalive is %d (error: %v)", ms, probing, err)
 		}
 	})
 }

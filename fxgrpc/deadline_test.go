@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -18,6 +19,7 @@ import (
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxgrpc"
+	"github.com/fxgrace/fxgrace/internal/event"
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
@@ -56,13 +58,14 @@ func TestHandlersThatIgnoreTheStopAreNamedAndLeftBehind(t *testing.T) {
 func TestACallThatArrivesAfterTheWorkDeadlineCountsAsAbandoned(t *testing.T) {
 	t.Parallel()
 	inHandler, inTransit, answered := newGate(t), newGate(t), make(chan struct{})
-	a := start(t, inHandler.handlers(), noTime, fx.Invoke(func(lc fx.Lifecycle) { lc.Append(fx.StopHook(func() { <-answered })) }),
+	a := start(t, handlers{}, inHandler.stuckService(), noTime, fx.Invoke(func(lc fx.Lifecycle) { lc.Append(fx.StopHook(func() { <-answered })) }),
 		configured(func(o *fxgrpc.Options) {
-			o.ServerOptions = []grpc.ServerOption{grpc.StatsHandler(holdUnary{gate: inTransit})}
+			o.ServerOptions = []grpc.ServerOption{grpc.StatsHandler(&holdLater{gate: inTransit})}
 		}))
 	c := a.dial()
-	running, late := background(t.Context(), c.stream), background(t.Context(), c.call)
+	running := background(t.Context(), c.callStuck)
 	testkit.Receive(t, inHandler.entered)
+	late := background(t.Context(), c.call)
 	testkit.Receive(t, inTransit.entered)
 
 	stopped := a.beginStop()
@@ -76,14 +79,15 @@ func TestACallThatArrivesAfterTheWorkDeadlineCountsAsAbandoned(t *testing.T) {
 	}
 }
 
-// holdUnary keeps unary calls inside grpc-go, before the server has seen them.
-type holdUnary struct {
+// holdLater keeps every call but the first inside grpc-go, before the server has seen them.
+type holdLater struct {
 	noStats
-	gate *gate
+	gate  *gate
+	begun atomic.Bool
 }
 
-func (h holdUnary) HandleRPC(ctx context.Context, s stats.RPCStats) {
-	if begin, ok := s.(*stats.Begin); ok && !begin.IsClientStream {
+func (h *holdLater) HandleRPC(ctx context.Context, s stats.RPCStats) {
+	if _, ok := s.(*stats.Begin); ok && h.begun.Swap(true) {
 		_ = h.gate.hold(ctx)
 	}
 }
@@ -105,7 +109,13 @@ func TestAHandlerInsideItsStreamIsWokenAndUnwindsBeforePoolsClose(t *testing.T) 
 					err = use(s)
 				}
 				return err
-			}}, noTime, fx.Invoke(func(lc fx.Lifecycle) { lc.Append(fx.StopHook(func() { <-unwound })) }))
+			}}, delay(0), configured(func(o *fxgrpc.Options) { o.StreamGrace = 0 }), fx.Invoke(func(lc fx.Lifecycle) {
+				lc.Append(fx.StopHook(func() {
+					if !event.Fired(unwound) {
+						t.Error("the pool closed under the handler")
+					}
+				}))
+			}))
 			stream, err := a.dial().FullDuplexCall(t.Context())
 			if err != nil {
 				t.Fatal(err)
@@ -116,9 +126,7 @@ func TestAHandlerInsideItsStreamIsWokenAndUnwindsBeforePoolsClose(t *testing.T) 
 				_, err = stream.Recv()
 			}
 			wantError(t, err, "Unavailable", "the server is shutting down")
-			if err := testkit.Receive(t, stopped); err == nil || !strings.Contains(err.Error(), streamMethod) || strings.Contains(err.Error(), "had not returned") {
-				t.Errorf("got %v, want the stream named, and no hook abandoned", err)
-			}
+			a.wantClean(stopped)
 		})
 	}
 }
@@ -158,10 +166,10 @@ func startWithFrozenClient(t *testing.T, budget fx.Option) *app {
 	return a
 }
 
-func TestAFrozenClientFailsOnlyAStopThatCannotWaitForIt(t *testing.T) {
+func TestAFrozenClientThatHasAskedNothingFailsNoStop(t *testing.T) {
 	t.Parallel()
 	patient, hurried := startWithFrozenClient(t, delay(0)), startWithFrozenClient(t, noTime)
 	stopped := patient.beginStop()
-	wantError(t, testkit.Receive(t, hurried.beginStop()), "had not left were closed (1)")
+	hurried.wantClean(hurried.beginStop())
 	patient.wantClean(stopped)
 }

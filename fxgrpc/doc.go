@@ -17,13 +17,13 @@
 //	ResourceExhausted  MaxInFlight or MaxStreams is reached
 //	DeadlineExceeded   a unary call with no deadline of its own outlasted CallTimeout
 //	Internal           the handler or an interceptor panicked; only the log has the detail
-//	Unavailable        the call was still running at the stop's work deadline
+//	Unavailable        a stop ended the call: a stream after its grace, any other at the work deadline
 //
 // # The stop
 //
-// Once a stop begins, health turns NOT_SERVING, [Draining] tells streams to end,
-// and each connection gets a GOAWAY that refuses no call. The listener stays open
-// for fxdrain's delay, and then until new connections stop coming. Handlers run
+// Once a stop begins, a health check says NOT_SERVING. After fxdrain's delay each connection
+// gets a GOAWAY that refuses no call, and then [Draining] tells streams to end. The listener
+// stays open until clients stop coming back. Streams are cancelled after a grace. Calls run
 // undisturbed until the work deadline, when their contexts are cancelled with the
 // cause [fxdrain.ErrDeadline].
 //
@@ -31,14 +31,15 @@
 //
 //	listener ─ conn ─ credentials ─ settlingConn ─ backend's grpc.Server ─ calls ─ interceptors ─ handler
 //
-// The Server has two backends, each a grpc.Server with every service: one for the
-// connections made before the stop, and one for those made during it.
+// A backend is a grpc.Server with every service. The first serves the connections made
+// before the drain. Each time that the drain sends clients away it retires a backend,
+// and those that come back get a new one.
 //
-// The Server, each backend, the calls and the arrivals have a lock each, for their own
-// fields. None is held while a handler runs or a client is waited for. A conn has one
-// that keeps its lingering close apart from grpc-go's last read.
+// The Server, the calls and each settlingConn have a lock, for their own fields. None is
+// held while a handler runs or a client is waited for. A conn has one that keeps its
+// lingering close apart from grpc-go's last read.
 //
 // Beside grpc-go's goroutines and the accept loop, each backend has one that serves and
-// one that retires it, each call has one, and so does each connection that lingers. The
+// two that retire it, each call has one, and so does each connection that lingers. The
 // drain waits for them all, and at the work deadline reports those that it gives up on.
 package fxgrpc

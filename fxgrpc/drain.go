@@ -3,36 +3,50 @@ package fxgrpc
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
+	"github.com/fxgrace/fxgrace/internal/event"
 	"github.com/fxgrace/fxgrace/internal/serve"
 )
 
-// hurriedHandshake caps the handshake grace in a stop with no delay, which someone is waiting for.
-const hurriedHandshake = 500 * time.Millisecond
+// hurried caps the grace of handshakes in a stop with no delay, which someone is waiting
+// for, and that of the last streams on a held socket, where new clients are waiting.
+const hurried = 500 * time.Millisecond
 
 // drain is the stop hook. fxdrain calls it after the delay, with a context that ends at the work deadline.
 //
-//	stop      delay   quiet period      handlers      work deadline
-//	 |----------|----------|---------------|- - - - - - - -|
-//	 early      drain      listener        done            cancel, unwind,
-//	 retires    begins     closes, late                    close the rest
-//	                       retires
+//	stop   delay   quiet period   handlers   work deadline
+//	 |-------|----------|-----------|- - - - - -|
+//	         GOAWAY,    listener    done        cancel, unwind,
+//	         streams    closes                  close the rest
 func (s *Server) drain(ctx context.Context) error {
+	d := &drain{Server: s, ctx: ctx, handshakeGrace: s.opts.HandshakeGrace, streamGrace: s.opts.StreamGrace}
 	// Waiting for new connections may take half of the time. The rest is for their calls.
 	accepting, cancel := serve.WithHalf(ctx)
 	defer cancel()
-	// Here and below, a silent connection may use up only half of the time.
-	defer s.early.limitWaits(serve.Half(accepting))()
-	s.keepAccepting(accepting)
+	switch delay := s.seq.Delay(); {
+	case s.listener.Held():
+		// systemd starts our successor only after we have exited. Until the slow
+		// part of the drain is over, a connection that we left waiting would wait long.
+		d.SendAway()
+		serve.Await(accepting, s.first.retired)
+		d.streamGrace = min(d.streamGrace, hurried)
+	case delay > 0:
+		s.routing.Outlast(accepting, time.Now().Add(-delay), s.opts.QuietPeriod, s.timers, d)
+	default:
+		d.handshakeGrace = min(d.handshakeGrace, hurried)
+	}
 	s.listener.Shutdown(ctx, s.seq.Delay() > 0)
+	s.mu.Lock()
+	s.closed = true
+	s.mu.Unlock()
+	d.SendAway()
 
-	defer s.late.limitWaits(serve.Half(ctx))()
-	s.running.Go(func() { s.late.retire(s.handshakeGrace()) })
 	settled := make(chan struct{})
 	go func() { // abandon reports it if this is given up on
 		defer close(settled)
@@ -45,27 +59,40 @@ func (s *Server) drain(ctx context.Context) error {
 	return s.abandon(settled)
 }
 
-// handshakeGrace is how long a retiring backend waits for handshakes.
-func (s *Server) handshakeGrace() time.Duration {
-	if s.seq.Delay() == 0 && !s.listener.Held() {
-		return min(s.opts.HandshakeGrace, hurriedHandshake)
-	}
-	return s.opts.HandshakeGrace
+// drain is one run of the stop hook. It is the [serve.Clients] of the server.
+type drain struct {
+	*Server
+	ctx                         context.Context
+	handshakeGrace, streamGrace time.Duration
 }
 
-// keepAccepting returns when the listener can close without failing a call, or ctx ends.
-func (s *Server) keepAccepting(ctx context.Context) {
-	switch {
-	case s.listener.Held():
-		// systemd starts our successor only after we have exited. Until the slow
-		// part of the drain is over, a connection that we left waiting would wait long.
-		serve.Await(ctx, s.early.retired)
-	case s.seq.Delay() > 0:
-		// Clients that are still routed here come back only once they are told to leave.
-		if serve.Await(ctx, s.early.retiring) {
-			s.late.arrivals.AwaitQuiet(ctx, s.early.retiringSince, s.opts.QuietPeriod)
-		}
+// SendAway begins to retire the current backend.
+func (d *drain) SendAway() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	b, handshakeGrace, streamGrace := d.current, d.handshakeGrace, d.streamGrace
+	if d.current = nil; b != nil {
+		conns := slices.DeleteFunc(d.conns.List(), func(c *conn) bool { return c.backend != b })
+		d.running.Go(func() { b.retire(d.ctx, conns, handshakeGrace, streamGrace) })
 	}
+}
+
+func (d *drain) Staying() bool {
+	seen := map[*backend]bool{}
+	return slices.ContainsFunc(d.conns.List(), func(c *conn) bool {
+		b := c.backend
+		if seen[b] {
+			return false
+		}
+		seen[b] = true
+		return b.called.Load() && !event.Fired(b.told) || b.streams.Staying()
+	})
+}
+
+func (d *drain) Expected() bool {
+	return slices.ContainsFunc(d.conns.List(), func(c *conn) bool {
+		return c.backend != d.first && !event.Fired(c.used) && time.Since(c.accepted) < d.opts.QuietPeriod
+	})
 }
 
 // abandon ends what is left at the work deadline, and returns an error that names it.
@@ -80,7 +107,13 @@ func (s *Server) abandon(settled <-chan struct{}) error {
 	unwinding, cancel := context.WithTimeout(context.Background(), s.seq.Unwind())
 	defer cancel()
 	serve.Await(unwinding, settled)
-	cut := s.early.abort() + s.late.abort()
+	cut := 0
+	for _, c := range s.conns.List() {
+		if c.mayOweResponse() {
+			cut++
+		}
+		c.abort()
+	}
 
 	switch {
 	case len(methods) > 0:

@@ -126,7 +126,11 @@ func TestNoCallFailsAcrossAStop(t *testing.T) {
 				if len(tr.failures) > 0 || a.tally().Finished == 0 {
 					t.Errorf("%d calls finished during the stop, and these failed: %v", a.tally().Finished, tr.failures)
 				}
-				if most := clients * (2 + int(routed/(450*time.Millisecond))); tr.router.Opened() > most {
+				most := clients // and one more for each time that they are sent away: after 0, 1, 3, 7... seconds
+				for since := time.Duration(0); c.delay+since < routed; since = 2*since + time.Second {
+					most += clients
+				}
+				if tr.router.Opened() > most {
 					t.Errorf("%d connections were opened, want at most %d", tr.router.Opened(), most)
 				}
 			}
@@ -146,6 +150,8 @@ func TestProbersDoNotKeepTheListenerOpen(t *testing.T) {
 	a.wantClean(stopped)
 }
 
+var patientWithStreams = configured(func(o *fxgrpc.Options) { o.StreamGrace = time.Hour })
+
 func TestStreamsAreToldAndAwaitedBeforePoolsClose(t *testing.T) {
 	t.Parallel()
 	g, poolClosed := newGate(t), make(chan struct{})
@@ -157,7 +163,7 @@ func TestStreamsAreToldAndAwaitedBeforePoolsClose(t *testing.T) {
 			t.Error("the stream was not left to finish")
 		}
 		return s.Send(&pb.StreamingOutputCallResponse{})
-	}}, delay(0), fx.Invoke(func(lc fx.Lifecycle) { lc.Append(fx.StopHook(func() { close(poolClosed) })) }))
+	}}, delay(0), patientWithStreams, fx.Invoke(func(lc fx.Lifecycle) { lc.Append(fx.StopHook(func() { close(poolClosed) })) }))
 	stream, err := a.dial().FullDuplexCall(t.Context())
 	if err != nil {
 		t.Fatal(err)

@@ -3,6 +3,7 @@ package fxgrpc
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
@@ -20,16 +21,23 @@ var (
 	errTimedOut     = status.Error(codes.DeadlineExceeded, "the call took longer than the server allows")
 	errInternal     = status.Error(codes.Internal, "internal error")
 	errShuttingDown = status.Error(codes.Unavailable, "the server is shutting down")
+	errDismissed    = status.Error(codes.Unavailable, "the server is shutting down: call again")
 )
 
-// run serves one call within the limits, and returns its status. The call is ended
-// early if dismiss, which may be nil, is closed.
+// dismissal ends a call before the work deadline, with errDismissed. That is no lost work,
+// so it does not fail the stop. The zero value never does.
+type dismissal struct {
+	at     <-chan struct{}
+	unless *atomic.Bool // may be nil
+}
+
+// run serves one call within the limits, and returns its status.
 //
 // The handler has a goroutine of its own, so the client is answered on time even if
 // the handler ignores its context or calls runtime.Goexit. Returning to grpc-go is
 // also the only way to wake a handler that is blocked on its stream. A handler that
 // is left behind keeps its slot, and the drain waits for it.
-func (c *calls) run(ctx context.Context, m *serve.Endpoint, dismiss <-chan struct{}, handler func(context.Context) error) error {
+func (c *calls) run(ctx context.Context, m *serve.Endpoint, dismiss dismissal, handler func(context.Context) error) error {
 	ticket, ok := c.admitAdaptive(m)
 	if !ok {
 		return errOverloaded
@@ -38,11 +46,17 @@ func (c *calls) run(ctx context.Context, m *serve.Endpoint, dismiss <-chan struc
 		ticket.Done(limiter.ClientLeft) // which, so soon, does not count
 		if errors.Is(refusal, errOverloaded) && c.refusals.Allow(serve.WarnInterval) {
 			// A refusal has to be quick, so it does not wait for the logger.
-			c.running.Go(func() { c.log.Warn("refusing calls over the concurrency limit", zap.String("method", m.Name)) })
+			setting := "GRPC_MAX_IN_FLIGHT"
+			if m.Shared == &c.streams {
+				setting = "GRPC_MAX_STREAMS"
+			}
+			c.running.Go(func() {
+				c.log.Warn("refusing calls over the concurrency limit", zap.String("setting", setting), zap.String("method", m.Name))
+			})
 		}
 		return refusal
 	}
-	ctx, cancel := context.WithCancelCause(context.WithValue(ctx, drainingKey{}, c.draining))
+	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	var timeout <-chan struct{}
 	_, hasDeadline := ctx.Deadline()
@@ -59,12 +73,12 @@ func (c *calls) run(ctx context.Context, m *serve.Endpoint, dismiss <-chan struc
 		select {
 		case err := <-result:
 			if err != nil && timeout != nil && errors.Is(ctx.Err(), context.DeadlineExceeded) {
-				return timedOut(m)
+				return c.timedOut(ctx, m)
 			}
 			return err
 		case <-timeout:
 			if errors.Is(ctx.Err(), context.DeadlineExceeded) {
-				return timedOut(m)
+				return c.timedOut(ctx, m)
 			}
 			timeout = nil // the client has left, and grpc-go's own limits count on our waiting
 		case <-c.cancelled:
@@ -73,8 +87,11 @@ func (c *calls) run(ctx context.Context, m *serve.Endpoint, dismiss <-chan struc
 			}
 			cancel(fxdrain.ErrDeadline)
 			return errShuttingDown
-		case <-dismiss:
-			return errShuttingDown
+		case <-dismiss.at:
+			if dismiss.at = nil; len(result) == 0 && (dismiss.unless == nil || !dismiss.unless.Load()) {
+				cancel(fxdrain.ErrDeadline)
+				return errDismissed
+			}
 		}
 	}
 }
@@ -101,7 +118,8 @@ const handlerFrame = "fxgrpc.invoke"
 func invoke(ctx context.Context, handler func(context.Context) error) error { return handler(ctx) }
 
 // timedOut counts a call that the default deadline ended, and returns its status.
-func timedOut(m *serve.Endpoint) error {
+func (c *calls) timedOut(ctx context.Context, m *serve.Endpoint) error {
+	c.limits.Warn("call timed out", "GRPC_CALL_TIMEOUT", m.Name, zap.String("method", m.Name), zap.Duration("timeout", c.timeout), fxdrain.LogContext(ctx))
 	m.TimedOut.Add(1)
 	return errTimedOut
 }

@@ -93,6 +93,8 @@ func TestOnlyAUnaryCallWithNoDeadlineGetsTheDefault(t *testing.T) {
 	// The handler ignores its context, so its client is answered without it, and it keeps its slot.
 	wantCode(t, c.callStuck(t.Context()), codes.DeadlineExceeded)
 	wantCode(t, c.call(t.Context()), codes.ResourceExhausted)
+	a.awaitLimit("GRPC_CALL_TIMEOUT")
+	a.awaitLimit("GRPC_MAX_IN_FLIGHT")
 	g.open()
 	if own, stream := testkit.Receive(t, own), testkit.Receive(t, stream); own != nil || !errors.Is(stream, io.EOF) {
 		t.Errorf("got %v and %v", own, stream)

@@ -1,6 +1,7 @@
 package fxgrpc
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -51,8 +52,9 @@ type health struct {
 
 	ready    readiness
 	services func() []string
-	arrivals *arrivals
-	retiring <-chan struct{}
+	onCheck  func(context.Context)
+	// draining is closed when the stop begins, and told when this backend's clients have their GOAWAY.
+	draining, told <-chan struct{}
 }
 
 // register leaves out the app's unary interceptors, since a probe has no credentials
@@ -65,7 +67,17 @@ func (h *health) register(server *grpc.Server) {
 			return unary.Handler(impl, ctx, decode, nil)
 		}
 	}
+	desc.Methods = append(desc.Methods, grpc.MethodDesc{MethodName: "Ready", Handler: h.serveReady})
 	server.RegisterService(&desc, h)
+}
+
+// serveReady is our addition to the service, for a balancer that reads only a call's status
+// code. To it Check says OK whether or not the app is ready. It does not read its request.
+func (h *health) serveReady(any, context.Context, func(any) error, grpc.UnaryServerInterceptor) (any, error) {
+	if ready, _ := h.ready(); !ready {
+		return nil, status.Error(codes.Unavailable, "not ready")
+	}
+	return &healthpb.HealthCheckResponse{Status: healthpb.HealthCheckResponse_SERVING}, nil
 }
 
 // readyNames are the names that follow readiness.
@@ -88,7 +100,7 @@ func (h *health) status(name string) (healthpb.HealthCheckResponse_ServingStatus
 }
 
 func (h *health) Check(ctx context.Context, req *healthpb.HealthCheckRequest) (*healthpb.HealthCheckResponse, error) {
-	h.arrivals.noteHealthCheck(ctx)
+	h.onCheck(ctx)
 	now, _ := h.status(req.GetService())
 	if now == healthpb.HealthCheckResponse_SERVICE_UNKNOWN {
 		return nil, status.Errorf(codes.NotFound, "unknown service: ask for %q, %q or the full name of a service", readinessName, livenessName)
@@ -106,15 +118,21 @@ func (h *health) List(context.Context, *healthpb.HealthListRequest) (*healthpb.H
 }
 
 // serveWatch sends each change of a status. A watch has no end of its own, so it
-// ends, after a last look, when its client is told to leave.
+// ends, after a last look, when its client has been told to leave.
+//
+// Until then it does not show the stop. A client's balancer obeys a watch, and with one
+// address it would fail every call though we still serve them, and would not reconnect.
 func (h *health) serveWatch(stream grpc.ServerStream) error {
 	var req healthpb.HealthCheckRequest
 	if err := stream.RecvMsg(&req); err != nil {
 		return err
 	}
 	for sent := healthpb.HealthCheckResponse_UNKNOWN; ; {
-		last := event.Fired(h.retiring)
+		last := event.Fired(h.told)
 		now, changed := h.status(req.GetService())
+		if now == healthpb.HealthCheckResponse_NOT_SERVING && event.Fired(h.draining) && !last {
+			now = cmp.Or(sent, healthpb.HealthCheckResponse_SERVING)
+		}
 		if now != sent {
 			if err := stream.SendMsg(&healthpb.HealthCheckResponse{Status: now}); err != nil {
 				return err
@@ -126,7 +144,7 @@ func (h *health) serveWatch(stream grpc.ServerStream) error {
 		}
 		select {
 		case <-changed:
-		case <-h.retiring:
+		case <-h.told:
 		case <-stream.Context().Done():
 			return status.FromContextError(stream.Context().Err()).Err()
 		}

@@ -22,6 +22,9 @@ func wantHealth(t *testing.T, c client, ready string) {
 	if len(list.GetStatuses()) != 4 {
 		t.Errorf("got the list %v, %v", list, err)
 	}
+	// This is for a balancer that reads only the code.
+	code := map[string]codes.Code{"SERVING": codes.OK, "NOT_SERVING": codes.Unavailable}[ready]
+	wantCode(t, c.Invoke(t.Context(), "/grpc.health.v1.Health/Ready", &healthpb.HealthCheckRequest{}, &healthpb.HealthCheckResponse{}), code)
 	for name, want := range map[string]string{"": ready, "readiness": ready, serviceName: ready, "liveness": "SERVING"} {
 		if got, listed := c.check(t.Context(), name), list.GetStatuses()[name].GetStatus().String(); got != want || listed != want {
 			t.Errorf("%q is %s, and listed as %s, want %s", name, got, listed, want)
@@ -78,9 +81,10 @@ func TestHealthFollowsReadiness(t *testing.T) {
 		t.Errorf("an unknown name is %s", got)
 	}
 	stopped := a.beginStop()
-	wantNext(t, next, "NOT_SERVING", "Unavailable") // so the next handshake is not one that the stop hurries
+	wantHealth(t, c, "NOT_SERVING")
 	wantHealth(t, a.dial(), "NOT_SERVING")
 	g.open()
+	wantNext(t, next, "NOT_SERVING", "Unavailable")
 	a.wantClean(stopped)
 }
 
@@ -97,12 +101,13 @@ func TestAWatchIsToldAndDoesNotHoldTheStop(t *testing.T) {
 			wantNext(t, unknown, "SERVICE_UNKNOWN")
 
 			stopped := a.beginStop()
-			wantNext(t, ready, "NOT_SERVING", "Unavailable")
 			late := watch(t, a.dial(), "")
-			wantNext(t, late, "NOT_SERVING")
+			wantNext(t, late, "SERVING") // its calls are still served, and it has had no GOAWAY
 			g.open()
 			a.wantClean(stopped)
-			for _, next := range []func() string{live, unknown, late} {
+			wantNext(t, ready, "NOT_SERVING")
+			wantNext(t, late, "NOT_SERVING")
+			for _, next := range []func() string{ready, live, unknown, late} {
 				wantNext(t, next, "Unavailable")
 			}
 		})

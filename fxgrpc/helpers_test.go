@@ -249,3 +249,12 @@ func withAndWithoutTLS(t *testing.T, test func(t *testing.T, serverCreds, client
 	t.Run("plain", func(t *testing.T) { t.Parallel(); test(t, nil, insecure.NewCredentials()) })
 	t.Run("TLS", func(t *testing.T) { t.Parallel(); test(t, serverTLS, clientTLS) })
 }
+
+// awaitLimit waits for the record that names a setting, and wants no second one.
+func (a *app) awaitLimit(setting string) {
+	a.t.Helper()
+	records := func() int { return a.logs.FilterField(zap.String("setting", setting)).Len() }
+	if testkit.Until(a.t, "the log names "+setting, func() bool { return records() > 0 }); records() != 1 {
+		a.t.Errorf("%d records name %s", records(), setting)
+	}
+}

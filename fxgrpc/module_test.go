@@ -48,9 +48,14 @@ func TestMistakesFailTheStartAndNameTheirFix(t *testing.T) {
 		"UnaryInterceptors holds a nil":    configured(func(o *fxgrpc.Options) { o.UnaryInterceptors = append(o.UnaryInterceptors, nil) }),
 		"StreamInterceptors holds a nil":   configured(func(o *fxgrpc.Options) { o.StreamInterceptors = append(o.StreamInterceptors, nil) }),
 		"ServerOptions holds a nil":        configured(func(o *fxgrpc.Options) { o.ServerOptions = append(o.ServerOptions, nil) }),
-		"already registered":               fx.Invoke(func(s *fxgrpc.Server) { pb.RegisterTestServiceServer(s, handlers{}) }),
-		"give fxhealth a check":            fx.Invoke(func(s *fxgrpc.Server) { healthpb.RegisterHealthServer(s, health.NewServer()) }),
-		"string does not implement":        fx.Invoke(func(s *fxgrpc.Server) { s.RegisterService(&pb.ReconnectService_ServiceDesc, "tea") }),
+		"put them in Options.Credentials": configured(func(o *fxgrpc.Options) {
+			server, _ := secure()
+			o.ServerOptions = []grpc.ServerOption{grpc.Creds(server)}
+		}),
+		"(GRPC_STREAM_GRACE) is negative": configured(func(o *fxgrpc.Options) { o.StreamGrace = -time.Second }),
+		"already registered":              fx.Invoke(func(s *fxgrpc.Server) { pb.RegisterTestServiceServer(s, handlers{}) }),
+		"give fxhealth a check":           fx.Invoke(func(s *fxgrpc.Server) { healthpb.RegisterHealthServer(s, health.NewServer()) }),
+		"string does not implement":       fx.Invoke(func(s *fxgrpc.Server) { s.RegisterService(&pb.ReconnectService_ServiceDesc, "tea") }),
 		"register it in an fx.Invoke": fx.Module("late", fxdrain.In(fxdrain.Readiness), fx.Invoke(func(lc fx.Lifecycle, s *fxgrpc.Server) {
 			lc.Append(fx.StartHook(func() { pb.RegisterReconnectServiceServer(s, pb.UnimplementedReconnectServiceServer{}) }))
 		})),
@@ -82,7 +87,7 @@ func TestSilentMistakesAreWarnedOf(t *testing.T) {
 	})
 	for want, option := range map[string]fx.Option{
 		"move it to Options.StreamInterceptors": configured(func(o *fxgrpc.Options) { o.ServerOptions = []grpc.ServerOption{lone} }),
-		"QuietPeriod is off":                    fx.Replace(fxgrpc.Options{Addr: "127.0.0.1:0"}),
+		"replaced whole":                        fx.Replace(fxgrpc.Options{Addr: "127.0.0.1:0"}),
 	} {
 		a := build(t, handlers{}, option).start()
 		if wantCode(t, a.dial().call(t.Context()), codes.OK); a.logs.FilterMessageSnippet(want).Len() != 1 {

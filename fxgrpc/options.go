@@ -3,12 +3,15 @@ package fxgrpc
 import (
 	"cmp"
 	"errors"
+	"fmt"
+	"io"
 	"net"
 	"slices"
 	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/keepalive"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/internal/serve"
@@ -29,12 +32,15 @@ type Options struct {
 	// Default 25s; GRPC_CALL_TIMEOUT.
 	CallTimeout time.Duration `env:"GRPC_CALL_TIMEOUT"`
 	// WriteStallTimeout is how long a client may take nothing of what was sent to it
-	// before Linux ends its connection. Default 20s, as in grpc-go; GRPC_WRITE_STALL_TIMEOUT.
+	// before its connection is closed. Default 20s; GRPC_WRITE_STALL_TIMEOUT.
 	WriteStallTimeout time.Duration `env:"GRPC_WRITE_STALL_TIMEOUT"`
 	// MaxInFlight limits the unary calls handled at once. Default 10,000; GRPC_MAX_IN_FLIGHT.
 	MaxInFlight int `env:"GRPC_MAX_IN_FLIGHT"`
 	// MaxStreams limits the streaming calls open at once. Default 10,000; GRPC_MAX_STREAMS.
 	MaxStreams int `env:"GRPC_MAX_STREAMS"`
+	// MaxConnections limits open connections. At the limit the oldest idle ones are closed to
+	// make room. Default as for fxhttp, a little below the descriptor limit; GRPC_MAX_CONNECTIONS.
+	MaxConnections int `env:"GRPC_MAX_CONNECTIONS"`
 	// Adaptive refuses unary calls (ResourceExhausted) while a method's backend or the CPU is
 	// overloaded, with no number to tune. MaxInFlight stays as a ceiling. Default true; GRPC_ADAPTIVE.
 	Adaptive bool `env:"GRPC_ADAPTIVE"`
@@ -43,7 +49,10 @@ type Options struct {
 	// connection has brought a call for this long. Zero is no wait.
 	// Default 1s; GRPC_QUIET_PERIOD.
 	QuietPeriod time.Duration `env:"GRPC_QUIET_PERIOD" zero:"ok"`
-	// HandshakeGrace is how long a stop waits for a connection that has not finished
+	// StreamGrace is how long after their GOAWAY streams are cancelled. [Draining] tells
+	// them within the first half of it. Zero is no wait. Default 5s; GRPC_STREAM_GRACE.
+	StreamGrace time.Duration `env:"GRPC_STREAM_GRACE" zero:"ok"`
+	// HandshakeGrace is how long a stop lets a connection take over
 	// its handshake. It cannot be lifted. Default 5s; GRPC_HANDSHAKE_GRACE.
 	HandshakeGrace time.Duration `env:"GRPC_HANDSHAKE_GRACE"`
 
@@ -54,11 +63,12 @@ type Options struct {
 	UnaryInterceptors  []grpc.UnaryServerInterceptor  `env:"-"`
 	StreamInterceptors []grpc.StreamServerInterceptor `env:"-"`
 	// ServerOptions are passed to grpc.NewServer, after those for the fields above.
+	// grpc.Creds among them fails the start: use Credentials.
 	ServerOptions []grpc.ServerOption `env:"-"`
 }
 
 func newOptions(seq *fxdrain.Sequence, source *settings.Source[Options]) (Options, error) {
-	o, err := source.Read(Options{Adaptive: true, QuietPeriod: time.Second}.withDefaults())
+	o, err := source.Read(Options{Adaptive: true, QuietPeriod: time.Second, StreamGrace: 5 * time.Second}.withDefaults())
 	if seq.UnderTest() {
 		o.Addr = serve.TestAddr
 	}
@@ -83,10 +93,14 @@ func (o Options) validate() error {
 		}
 	}
 	check(o.QuietPeriod >= 0, "QuietPeriod (GRPC_QUIET_PERIOD) is negative: use 0s for no wait")
+	check(o.StreamGrace >= 0, "StreamGrace (GRPC_STREAM_GRACE) is negative: use 0s for no wait")
+	check(o.MaxConnections < serve.DescriptorLimit(),
+		fmt.Sprintf("MaxConnections (GRPC_MAX_CONNECTIONS) must be below the process's limit of %d descriptors: unset it, or raise ulimit -n", serve.DescriptorLimit()))
 	check(o.HandshakeGrace > 0, "HandshakeGrace (GRPC_HANDSHAKE_GRACE) cannot be lifted: use a positive duration")
 	check(!slices.ContainsFunc(o.UnaryInterceptors, func(i grpc.UnaryServerInterceptor) bool { return i == nil }), "UnaryInterceptors holds a nil function")
 	check(!slices.ContainsFunc(o.StreamInterceptors, func(i grpc.StreamServerInterceptor) bool { return i == nil }), "StreamInterceptors holds a nil function")
 	check(!slices.ContainsFunc(o.ServerOptions, func(s grpc.ServerOption) bool { return s == nil }), "ServerOptions holds a nil option")
+	check(len(errs) > 0 || !o.replacesCredentials(), "ServerOptions holds grpc.Creds, with which a stop could refuse calls: put them in Options.Credentials")
 	return errors.Join(append(errs, settings.CheckUnits("fxgrpc: Options", o))...)
 }
 
@@ -94,6 +108,9 @@ func (o Options) validate() error {
 func (o Options) serverOptions() []grpc.ServerOption {
 	return append([]grpc.ServerOption{
 		grpc.Creds(settling(o.Credentials)),
+		// By default grpc-go hangs up on a client that pings an idle connection, or more often
+		// than every five minutes. Clients behind a NAT or a balancer commonly do both.
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 500 * time.Millisecond, PermitWithoutStream: true}),
 		grpc.ChainUnaryInterceptor(o.UnaryInterceptors...),
 		grpc.ChainStreamInterceptor(o.StreamInterceptors...),
 	}, o.ServerOptions...)
@@ -106,4 +123,43 @@ func (o Options) hasLoneStreamInterceptor() (found bool) {
 	defer func() { found = recover() != nil }()
 	grpc.NewServer(append(slices.Clone(o.ServerOptions), grpc.StreamInterceptor(nil))...).Stop()
 	return false
+}
+
+// replacesCredentials says whether ServerOptions holds grpc.Creds, which would take the place
+// of our wrapper. It gives a trial server a dead connection, and sees whose credentials get it.
+func (o Options) replacesCredentials() bool {
+	if len(o.ServerOptions) == 0 {
+		return false
+	}
+	ours, l := &trialCredentials{TransportCredentials: settling(nil)}, newHandoff()
+	trial := grpc.NewServer(append([]grpc.ServerOption{grpc.Creds(ours)}, o.ServerOptions...)...)
+	dead, peer := net.Pipe()
+	_ = peer.Close()
+	closed := closeSignal{dead, serve.NewSignal()}
+	go func() { _ = trial.Serve(l) }() // Stop waits for it
+	l.send(closed)
+	<-closed.signal
+	trial.Stop()
+	return !ours.asked
+}
+
+type trialCredentials struct {
+	credentials.TransportCredentials
+	asked bool
+}
+
+func (c *trialCredentials) ServerHandshake(net.Conn) (net.Conn, credentials.AuthInfo, error) {
+	c.asked = true
+	return nil, nil, io.EOF // grpc-go logs any other error
+}
+
+// closeSignal is a connection that tells when it is closed.
+type closeSignal struct {
+	net.Conn
+	signal serve.Signal
+}
+
+func (c closeSignal) Close() error {
+	c.signal.Send()
+	return c.Conn.Close()
 }

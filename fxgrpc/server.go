@@ -1,16 +1,15 @@
 package fxgrpc
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
 	"reflect"
 	"sync"
-	"time"
 
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/keepalive"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/internal/serve"
@@ -25,37 +24,41 @@ type Server struct {
 	log   *zap.Logger
 	calls *calls
 
+	ready    readiness
+	timers   serve.Timers
 	listener *serve.Listener
-	// grpc-go tells its clients to leave only by stopping, after which it takes no
-	// connection. So early serves those made before the stop, and late the rest.
-	early, late *backend
+	conns    *serve.Conns[*conn]
+	routing  serve.Routing
+	first    *backend // serves the connections from before the drain
 
-	running sync.WaitGroup // the backends' goroutines
+	running sync.WaitGroup // the backends' goroutines, and the connections
 
-	mu      sync.Mutex // keeps a late registration apart from the start
-	started bool
+	mu       sync.Mutex
+	services []service
+	started  bool
+	// current takes new connections. grpc-go tells its clients to leave only by stopping, so
+	// the drain retires it each time, and it is then nil until another connection comes.
+	current *backend
+	closed  bool // the drain has retired the last one
 }
 
-// lateConnAge is how long a connection made during the stop is used before it gets
-// its GOAWAY. Were that sent at once, clients would reconnect for every call.
-const lateConnAge = 500 * time.Millisecond
+type service struct {
+	desc *grpc.ServiceDesc
+	impl any
+}
 
 func newServer(o Options, seq *fxdrain.Sequence, ready readiness, log *zap.Logger) (*Server, error) {
 	o = o.withDefaults()
+	o.MaxConnections = cmp.Or(o.MaxConnections, serve.MainPortCap())
 	if err := o.validate(); err != nil {
 		return nil, err
 	}
-	s := &Server{opts: o, seq: seq, log: log, calls: newCalls(o, seq, log)}
+	s := &Server{opts: o, seq: seq, log: log, calls: newCalls(o, seq, log), ready: ready, timers: serve.DefaultTimers()}
 	s.listener = serve.NewListener(serve.ListenConfig{
-		Module: "fxgrpc", Addr: o.Addr, Variable: "GRPC_ADDR", Supplied: o.Listener, Fail: seq.Stop, Log: log, Timers: serve.DefaultTimers(),
+		Module: "fxgrpc", Addr: o.Addr, Variable: "GRPC_ADDR", Supplied: o.Listener, Fail: seq.Stop, Log: log, Timers: s.timers,
 	})
-
-	age := lateConnAge
-	if o.QuietPeriod > 0 { // a busy client has to come back within that to be noticed
-		age = min(age, o.QuietPeriod/2)
-	}
-	s.early = newBackend(s.calls, ready, nil, o.serverOptions())
-	s.late = newBackend(s.calls, ready, newArrivals(), append(o.serverOptions(), grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionAge: age})))
+	s.conns = serve.NewConns[*conn](serve.CapConfig{Limit: o.MaxConnections, Variable: "GRPC_MAX_CONNECTIONS", Log: log, Timers: s.timers})
+	s.first = s.newBackend()
 	if o.hasLoneStreamInterceptor() {
 		log.Warn("grpc.StreamInterceptor runs outside the panic recovery, and on the health service too: move it to Options.StreamInterceptors")
 	}
@@ -73,7 +76,7 @@ func (s *Server) RegisterService(desc *grpc.ServiceDesc, impl any) {
 func (s *Server) register(desc *grpc.ServiceDesc, impl any) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	_, taken := s.early.server.GetServiceInfo()[desc.ServiceName]
+	_, taken := s.first.server.GetServiceInfo()[desc.ServiceName]
 	switch {
 	case s.started:
 		return errors.New("the server has started: register it in an fx.Invoke")
@@ -85,8 +88,8 @@ func (s *Server) register(desc *grpc.ServiceDesc, impl any) error {
 		return fmt.Errorf("%T does not implement %v", impl, reflect.TypeOf(desc.HandlerType).Elem())
 	}
 	s.calls.declare(desc)
-	s.early.register(desc, impl)
-	s.late.register(desc, impl)
+	s.first.register(desc, impl)
+	s.services = append(s.services, service{desc, impl})
 	return nil
 }
 
@@ -94,48 +97,66 @@ func (s *Server) register(desc *grpc.ServiceDesc, impl any) error {
 func (s *Server) GetServiceInfo() map[string]grpc.ServiceInfo {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.early.server.GetServiceInfo()
+	return s.first.server.GetServiceInfo()
 }
 
 // Addr returns the address that the server listens on, or nil before it has started.
 func (s *Server) Addr() net.Addr { return s.listener.Addr() }
 
-// listen is the start hook. It also starts the goroutine that retires the early backend
-// when the stop begins, which is a delay before the stop hook is called.
+// listen is the start hook.
 func (s *Server) listen() error {
 	if err := s.listener.Open(); err != nil {
 		return err
 	}
 	s.mu.Lock()
 	s.started = true
+	s.useLocked(s.first)
 	s.mu.Unlock()
-	addr := s.Addr()
-	s.log.Info("listening", zap.Stringer("addr", addr), zap.Strings("services", s.calls.services()),
+	s.log.Info("listening", zap.Stringer("addr", s.Addr()), zap.Strings("services", s.calls.services()),
 		zap.Duration("callTimeout", s.opts.CallTimeout), zap.Int("maxInFlight", s.opts.MaxInFlight), zap.Int("maxStreams", s.opts.MaxStreams))
 
-	s.running.Go(func() { s.early.serve(addr) })
-	s.running.Go(func() { s.late.serve(addr) })
-	s.running.Go(func() {
-		<-s.seq.Draining()
-		s.early.retire(s.handshakeGrace())
-	})
-	s.listener.Serve(s.accept, nil)
+	s.listener.Serve(s.accept, s.conns.Reclaim)
 	return nil
 }
 
-// accept hands a connection to the first backend that has not begun to retire.
+// useLocked starts b, and has it take new connections.
+func (s *Server) useLocked(b *backend) {
+	s.current, b.handoff.addr = b, s.Addr()
+	s.running.Go(func() { _ = b.server.Serve(b.handoff) }) // it returns when b has retired
+}
+
 func (s *Server) accept(accepted net.Conn) {
-	limitWriteStall(accepted, s.opts.WriteStallTimeout)
-	if !s.early.adopt(accepted) && !s.late.adopt(accepted) {
+	s.conns.MakeRoom(s.listener.Closing())
+	if c := s.adopt(accepted); c != nil {
+		c.backend.handoff.send(c)
+	} else {
 		_ = accepted.Close()
 	}
+}
+
+// adopt makes a connection the current backend's. It returns nil if the drain has no more backends.
+func (s *Server) adopt(accepted net.Conn) *conn {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return nil
+	}
+	if s.current == nil {
+		s.useLocked(s.newBackend())
+	}
+	s.running.Add(1)
+	c := newConn(accepted, s.current, s.opts.WriteStallTimeout, func(c *conn) {
+		s.conns.Remove(c)
+		s.running.Done()
+	})
+	s.conns.Add(c)
+	return c
 }
 
 // releaseIfUnstarted does what the drain would have, had the start not failed before our hook.
 func (s *Server) releaseIfUnstarted() {
 	if s.Addr() == nil {
-		s.early.server.Stop()
-		s.late.server.Stop()
+		s.first.server.Stop()
 		s.listener.Close()
 	}
 }

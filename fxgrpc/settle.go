@@ -2,6 +2,7 @@ package fxgrpc
 
 import (
 	"net"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -17,43 +18,130 @@ var (
 	// finalPing follows grpc-go's first GOAWAY, and the answer to it brings the final one.
 	// That is undocumented, so TestAStreamThatFollowsTheAnswerToThePingIsServed holds grpc-go to it.
 	finalPing = frames.Ping("\x01\x06\x01\x08\x00\x03\x03\x09")
-	// firstPing is ours. grpc-go ignores the answer to it.
-	firstPing = frames.Ping("draining")
+	// grpcAdvisory is what GracefulStop writes first.
+	grpcAdvisory = append(frames.GoAway(frames.MaxStreamID, frames.NoError, []byte("graceful_stop")...), finalPing...)
 )
 
-// settlingConn delays grpc-go's final GOAWAY, which would refuse a stream that the
-// client was opening as it answered the ping. It sends firstPing in place of
-// finalPing, and finalPing once the answer is [frames.Settle] old.
+// settlingConn follows the frames of a connection, above its credentials, for what grpc-go
+// has no hook for. It knows whether a call is open, and it times both GOAWAYs of a stop.
+//
+// It takes grpcAdvisory out, and sends ours just before the next response. A client that calls in
+// a loop then knows before its next call; grpc-js fails one that it opens as a GOAWAY arrives.
+// It sends finalPing once the answer to our ping is [frames.Settle] old, since the final GOAWAY
+// would refuse a stream that the client was opening as it answered.
 type settlingConn struct {
 	net.Conn // what the credentials made of conn, so its bytes are not encrypted
 	conn     *conn
 
 	incoming frames.Scanner // only Read uses it
 	outgoing *frames.Writer
-	pinged   atomic.Bool // firstPing awaits its answer
+	held     atomic.Bool // the advisory waits for a response
+	pinged   atomic.Bool // its ping awaits the answer
+
+	mu       sync.Mutex
+	open     map[uint32]struct{} // the calls' stream IDs
+	last     uint32              // the highest that there has been
+	idle     time.Time           // when the last call ended
+	refusing bool                // it is being evicted, so grpc-go must see no more
+}
+
+func newSettlingConn(plain net.Conn, c *conn) *settlingConn {
+	s := &settlingConn{Conn: plain, conn: c, incoming: frames.FromClient(), open: map[uint32]struct{}{}, idle: time.Now()}
+	s.outgoing = frames.NewWriter(plain, func(stream uint32, _ bool) { s.noteEnd(stream) })
+	s.incoming.Opened, s.incoming.Ended = s.noteCall, func(stream uint32, reset bool) {
+		if reset { // otherwise only the request has ended
+			s.noteEnd(stream)
+		}
+	}
+	c.settling.Store(s)
+	return s
+}
+
+func (s *settlingConn) noteCall(stream uint32) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if stream <= s.last {
+		return
+	}
+	if s.last == 0 {
+		close(s.conn.used)
+	}
+	s.last, s.open[stream] = stream, struct{}{}
+}
+
+func (s *settlingConn) noteEnd(stream uint32) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if delete(s.open, stream); len(s.open) == 0 {
+		s.idle = time.Now()
+	}
+}
+
+func (s *settlingConn) idleSince() (since time.Time, idle bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.idle, len(s.open) == 0
+}
+
+// refuseCalls prepares an idle connection to be closed, and says whether it was idle. Its GOAWAY
+// tells the client that a call which crosses it was not handled, and is safe to send again.
+func (s *settlingConn) refuseCalls() bool {
+	s.mu.Lock()
+	s.refusing = len(s.open) == 0
+	refusing, last := s.refusing, s.last
+	s.mu.Unlock()
+	if refusing && event.Fired(s.conn.handshook) {
+		_ = s.conn.Conn.SetWriteDeadline(time.Now().Add(frames.Settle)) // the accept loop is waiting
+		s.outgoing.Insert(frames.GoAway(last, frames.NoError))
+	}
+	return refusing
 }
 
 func (s *settlingConn) Read(p []byte) (int, error) {
 	n, err := s.Conn.Read(p)
-	before := s.incoming
-	s.incoming.Scan(p[:n])
-	if s.incoming.SawHeaders && !before.SawHeaders {
-		close(s.conn.used)
-	}
-	if s.incoming.PingAcks > before.PingAcks && s.pinged.Swap(false) {
+	acks := s.incoming.PingAcks
+	if s.incoming.Scan(p[:n]); s.incoming.PingAcks > acks && s.pinged.Swap(false) {
 		time.AfterFunc(frames.Settle, func() { s.outgoing.Insert(finalPing) })
+	}
+	s.mu.Lock()
+	refusing := s.refusing
+	s.mu.Unlock()
+	if refusing {
+		<-s.conn.closed // or grpc-go would close the connection before the GOAWAY is written
+		return 0, net.ErrClosed
 	}
 	return n, err
 }
 
 func (s *settlingConn) Write(p []byte) (int, error) {
-	if event.Fired(s.conn.draining) {
-		var swapped bool
-		if p, swapped = s.outgoing.Swap(p, finalPing, firstPing); swapped {
-			s.pinged.Store(true)
-		}
+	if !event.Fired(s.conn.backend.draining) {
+		return s.outgoing.Write(p)
 	}
-	return s.outgoing.Write(p)
+	rest, found := s.outgoing.Cut(p, grpcAdvisory)
+	if found {
+		wait := frames.Settle
+		if since, idle := s.idleSince(); idle {
+			wait = frames.Looping - time.Since(since)
+		}
+		s.held.Store(true)
+		time.AfterFunc(wait, func() { s.queueAdvisory(); s.outgoing.Flush() })
+	}
+	if s.held.Load() && s.outgoing.HasHeaders(rest) {
+		s.queueAdvisory()
+	}
+	if _, err := s.outgoing.Write(rest); err != nil {
+		return 0, err
+	}
+	return len(p), nil
+}
+
+// queueAdvisory puts the advisory ahead of all that is written from now on.
+func (s *settlingConn) queueAdvisory() {
+	if s.held.Swap(false) {
+		s.pinged.Store(true)
+		s.outgoing.Queue(frames.Advisory)
+		close(s.conn.told)
+	}
 }
 
 // SyscallConn lets channelz reach the socket.
@@ -82,5 +170,5 @@ func (c settlingCredentials) ServerHandshake(raw net.Conn) (net.Conn, credential
 		info = nil
 	}
 	// A backend hands grpc-go nothing but a *conn.
-	return &settlingConn{Conn: plain, conn: raw.(*conn), incoming: frames.FromClient(), outgoing: frames.NewWriter(plain)}, info, nil
+	return newSettlingConn(plain, raw.(*conn)), info, nil
 }

@@ -167,7 +167,7 @@ func TestAMessageThatHoldsThePingsBytesIsUnchanged(t *testing.T) {
 		_ = s.SendHeader(nil)
 		<-fxgrpc.Draining(s.Context())
 		return s.Send(&pb.StreamingOutputCallResponse{Payload: &pb.Payload{Body: body}})
-	}}, delay(0))
+	}}, delay(0), patientWithStreams)
 	stream, err := a.dial().FullDuplexCall(t.Context())
 	if err != nil {
 		t.Fatal(err)

@@ -209,7 +209,7 @@ func TestServerSentEventsInAMountedRouterAreNoBacklog(t *testing.T) {
 	for _, contentType := range []string{"text/event-stream", "Text/Event-Stream ; charset=utf-8"} {
 		wantNoBacklog(t, func(w http.ResponseWriter, r *http.Request) {
 			w.Header().Set("Content-Type", contentType)
-			for r.Context().Err() == nil && http.NewResponseController(w).Flush() == nil {
+			for i := 0; i < 3 && r.Context().Err() == nil && http.NewResponseController(w).Flush() == nil; i++ {
 				time.Sleep(10 * time.Second)
 			}
 		})

@@ -13,8 +13,8 @@ import (
 	"github.com/fxgrace/fxgrace/internal/settings"
 )
 
-// AdminOptions configures [Admin]. The port has no TLS, no middleware and no
-// request timeout. Its other limits are the defaults of [Options]. Each [Route]
+// AdminOptions configures [Admin]. The port speaks HTTP/1.1 and HTTP/2, and has no TLS,
+// no middleware and no request timeout. Its other limits are the defaults of [Options]. Each [Route]
 // can set its own.
 type AdminOptions struct {
 	// Addr is the host and port to listen on, a port alone, or "systemd:NAME" for
@@ -43,8 +43,9 @@ type AdminServer struct {
 func newAdmin(o AdminOptions, config serverConfig) (*AdminServer, error) {
 	config.variable, config.options = "ADMIN_ADDR", Options{
 		Addr: cmp.Or(o.Addr, defaultAdminAddr), MaxConnections: serve.AdminPortCap(),
-		RequestTimeout: -1,                     // profiles and traces take as long as they are asked to
-		IdleGrace:      250 * time.Millisecond, // on a held socket, for a busy client to hear "Connection: close"
+		UnencryptedHTTP2: true,                   // a proxy checks health in the protocol of its upstream
+		RequestTimeout:   -1,                     // profiles and traces take as long as they are asked to
+		IdleGrace:        250 * time.Millisecond, // on a held socket, for a busy client to hear "Connection: close"
 	}
 	// The port has a stop of its own, with no delay, whose requests are not the app's work.
 	closing, none := make(chan struct{}), func() time.Duration { return 0 }

@@ -33,7 +33,9 @@ func (l sendfileListener) Accept() (net.Conn, error) {
 }
 
 func (c sendfileSpy) ReadFrom(src io.Reader) (int64, error) {
-	c.sources <- src
+	if len(c.sources) == 0 {
+		c.sources <- src
+	}
 	return c.TCPConn.ReadFrom(src)
 }
 

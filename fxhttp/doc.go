@@ -30,15 +30,16 @@
 //
 // # Streams
 //
-// Mark server-sent events, WebSockets and long polls with [Route.Stream], and
-// end them when [Draining] says so.
+// A request that hijacks its connection or begins server-sent events becomes a stream,
+// and is free of the request timeout. Mark long polls with [Route.Stream]. A stream
+// can say goodbye when [Draining] tells it to.
 //
 // # The stop
 //
-// Once a stop begins, clients are advised to retire their connections: by
-// "Connection: close" on HTTP/1, and on HTTP/2 by a GOAWAY that refuses no stream.
-// The listener stays open for fxdrain's delay, and then until new connections stop
-// coming. Idle connections are closed after a grace, and none before its client
+// Once a stop begins, HTTP/1 responses carry "Connection: close". After fxdrain's delay,
+// each HTTP/2 connection gets a GOAWAY that refuses nothing, and streams are told to leave.
+// The listener stays open until clients stop
+// coming back. Idle connections are closed after a grace, and none before its client
 // has its response. Handlers run undisturbed until the work deadline, when their
 // contexts are cancelled with the cause [fxdrain.ErrDeadline].
 //

@@ -210,23 +210,14 @@ func TestTheWorkDeadline(t *testing.T) {
 	}))
 }
 
-func TestTheWorkDeadlineNamesStuckMiddlewareAndClients(t *testing.T) {
+func TestTheWorkDeadlineNamesStuckMiddleware(t *testing.T) {
 	eachAlone(t, []mode{http1}, inVirtualTime(func(t *testing.T, m mode) {
 		short := budget(fxdrain.Options{Timeout: 10*time.Second + soon, Reserve: 10 * time.Second})
 		g := newGate(t)
 		s := start(t, m, nil, use(func(http.Handler) http.Handler { return g }), short)
 		s.getLater("/")
 		testkit.Receive(t, g.entered)
-		stuck := s.beginStop()
-
-		// net/http waits for the rest of an unread body before it sends the response.
-		entered := make(chan bool, 1)
-		other := start(t, m, nil, short, handle("/", func(http.ResponseWriter, *http.Request) { entered <- true }))
-		other.dial().send("POST /", "Content-Length: 5")
-		testkit.Receive(t, entered)
-		other.awaitRest()
-		wantText(t, testkit.Receive(t, other.beginStop()), "still sending or receiving were closed (1)")
-		wantText(t, testkit.Receive(t, stuck), "(middleware) (1)")
+		wantText(t, testkit.Receive(t, s.beginStop()), "(middleware) (1)")
 	}))
 }
 

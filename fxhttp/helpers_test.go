@@ -350,3 +350,12 @@ func timers(change func(*conns.Timers)) fx.Option {
 	change(&t)
 	return fx.Supply(t)
 }
+
+// awaitLimit waits for the record that names a setting, and wants no second one.
+func (s *service) awaitLimit(setting string) {
+	s.t.Helper()
+	records := func() int { return s.logs.FilterField(zap.String("setting", setting)).Len() }
+	if testkit.Until(s.t, "the log names "+setting, func() bool { return records() > 0 }); records() != 1 {
+		s.t.Errorf("%d records name %s", records(), setting)
+	}
+}

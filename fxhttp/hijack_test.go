@@ -23,7 +23,7 @@ func hijacking(use func(net.Conn, *bufio.ReadWriter)) http.HandlerFunc {
 	return func(w http.ResponseWriter, _ *http.Request) {
 		c, buffered, err := http.NewResponseController(w).Hijack()
 		if err != nil {
-			panic(err)
+			return // the server has answered
 		}
 		_, _ = io.WriteString(c, "hi\n")
 		use(c, buffered)
@@ -65,7 +65,7 @@ func TestAHijackedConnectionThatIsNeverClosedFreesItsSlotWhenItsClientLeaves(t *
 				if t.Parallel(); tc.unread && runtime.GOOS != "linux" {
 					t.Skip("only Linux tells of a hang-up that nobody has read")
 				}
-				s := start(t, m, func(o *fxhttp.Options) { o.MaxInFlight = 1 }, delay(0), halfClosed(soon), handle("/", hijacking(tc.use)))
+				s := start(t, m, func(o *fxhttp.Options) { o.MaxStreams = 1 }, delay(0), halfClosed(soon), handle("/", hijacking(tc.use)))
 				for range 3 {
 					_ = s.dial().send("GET /").wantLine("hi").write("bye\n").Close()
 					s.awaitRest()
@@ -136,7 +136,7 @@ func TestAStopWaitsForASilentHalfClosedTunnel(t *testing.T) {
 			"/original": func(c net.Conn, _ *bufio.ReadWriter) io.Writer { return c.(interface{ NetConn() net.Conn }).NetConn() },
 		}
 		kept := make(chan io.Writer, 1)
-		s := start(t, m, func(o *fxhttp.Options) { o.WriteStallTimeout = soon }, delay(0), halfClosed(forever),
+		s := start(t, m, func(o *fxhttp.Options) { o.WriteStallTimeout, o.StreamGrace = soon, forever }, delay(0), halfClosed(forever),
 			handle("/", func(w http.ResponseWriter, r *http.Request) {
 				hijacking(func(c net.Conn, b *bufio.ReadWriter) {
 					_, _ = io.Copy(io.Discard, c)
@@ -172,7 +172,7 @@ func TestAStopWaitsForASilentHalfClosedTunnel(t *testing.T) {
 
 func TestAHijackedConnectionKeepsItsSlotWhileItsClientStays(t *testing.T) {
 	each(t, http1Modes, func(t *testing.T, m mode) {
-		s := start(t, m, func(o *fxhttp.Options) { o.MaxInFlight, o.WriteStallTimeout = 1, soon },
+		s := start(t, m, func(o *fxhttp.Options) { o.MaxStreams, o.WriteStallTimeout = 1, soon },
 			handle("/", hijacking(func(c net.Conn, _ *bufio.ReadWriter) {
 				go func() {
 					defer c.Close()

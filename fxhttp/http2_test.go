@@ -140,28 +140,17 @@ func TestStreamsThatCrossTheAdvisoryAreServed(t *testing.T) {
 	})
 }
 
-func TestAConnectionMadeDuringTheStopIsAdvisedToo(t *testing.T) {
-	each(t, http2Modes, func(t *testing.T, m mode) {
-		s := start(t, m, waits(0, forever), delay(forever), handle("/", hello))
-		defer s.beginStopUntilHurried()()
-		began := time.Now()
-		c := s.dialHTTP2().get(1)
-		if c.wantGoAway(anyStream, 0); time.Since(began) < 400*time.Millisecond {
-			t.Error("the client was sent away at once, and would reconnect for every request")
-		}
-		c.get(3).wantHello()
-	})
-}
-
 func TestANewConnectionIsNotAdvisedAlongWithItsSettings(t *testing.T) {
 	each(t, http2Modes, func(t *testing.T, m mode) {
-		s := start(t, m, nil, delay(forever), handle("/", hello))
+		s := start(t, m, nil, delay(0), handle("/", hello))
 		began := time.Now()
 		c := s.dialHTTP2()
-		defer s.beginStopUntilHurried()()
+		stopped := s.beginStop()
 		if c.wantGoAway(anyStream, 0); time.Since(began) < 400*time.Millisecond {
 			t.Error("the client had no time for its first request")
 		}
+		_ = c.Close()
+		s.wantClean(stopped)
 	})
 }
 

@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"runtime"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -130,5 +131,28 @@ func TestAStreamThatIsNeverReceivedDoesNotFailTheStop(t *testing.T) {
 		}
 	}
 	s.awaitRest()
+	s.wantClean(s.beginStop())
+}
+
+func TestAStreamPipelinedBehindAResponseThatWasReadDoesNotFailTheStop(t *testing.T) {
+	needKernelQueues(t)
+	t.Parallel()
+	began := make(chan bool, 1)
+	s := start(t, http1, nil, budget(fxdrain.Options{Timeout: 17 * time.Second, Reserve: 10 * time.Second}), handle("/", sendLarge),
+		stream("/feed", func(w http.ResponseWriter, r *http.Request) { began <- true; sendLarge(w, r) }))
+	c := s.dial().send("GET /").send("GET /feed")
+	testkit.Receive(t, began)
+	c.reply().want(t, 200, large)
+	s.awaitRest()
+	s.wantClean(s.beginStop())
+}
+
+func TestAClientThatPipelinesAndNeverReadsIsDropped(t *testing.T) {
+	t.Parallel()
+	s := start(t, http1, func(o *fxhttp.Options) { o.WriteStallTimeout = 10 * soon }, delay(0),
+		handle("/", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, large[:1500]) }))
+	c := s.dial()
+	go func() { _, _ = io.WriteString(c, strings.Repeat("GET / HTTP/1.1\r\nHost: test\r\n\r\n", 10_000)) }()
+	s.awaitLimit("HTTP_WRITE_STALL_TIMEOUT")
 	s.wantClean(s.beginStop())
 }

@@ -49,11 +49,12 @@ type Options struct {
 	// IdleTimeout is how long a connection may wait for its next request. Keep it
 	// above the proxy's. Default 620s; HTTP_IDLE_TIMEOUT.
 	IdleTimeout time.Duration `env:"HTTP_IDLE_TIMEOUT"`
-	// RequestTimeout is when a handler's context is cancelled and its client gets
-	// a 504. Default 25s; HTTP_REQUEST_TIMEOUT.
+	// RequestTimeout is how long a handler has to begin its response, and then for each next
+	// write. After that its context is cancelled and its client gets a 504, or a cut. A stream
+	// is free of it, so it is not the context's Deadline. Default 25s; HTTP_REQUEST_TIMEOUT.
 	RequestTimeout time.Duration `env:"HTTP_REQUEST_TIMEOUT"`
 	// WriteStallTimeout is how long one write, of at most 64 KiB, may wait for the
-	// client on a route that has no timeout. It also bounds a stalled HTTP/2
+	// client on a route with no Timeout of its own. It also bounds a stalled HTTP/2
 	// connection. Default 30s; HTTP_WRITE_STALL_TIMEOUT.
 	WriteStallTimeout time.Duration `env:"HTTP_WRITE_STALL_TIMEOUT"`
 
@@ -65,7 +66,7 @@ type Options struct {
 	// MaxInFlight limits the ordinary requests handled at once (503).
 	// Default 10,000; HTTP_MAX_IN_FLIGHT.
 	MaxInFlight int `env:"HTTP_MAX_IN_FLIGHT"`
-	// MaxStreams limits the requests open at once on [Route.Stream] routes (503).
+	// MaxStreams limits the streams open at once (503); see [Route.Stream].
 	// Default 10,000; HTTP_MAX_STREAMS.
 	MaxStreams int `env:"HTTP_MAX_STREAMS"`
 	// MaxConnections limits open connections. At the limit the oldest idle ones are
@@ -84,8 +85,8 @@ type Options struct {
 	// IdleGrace is how long idle connections stay usable once the listener has
 	// closed. Zero is no wait. Default 5s; HTTP_IDLE_GRACE.
 	IdleGrace time.Duration `env:"HTTP_IDLE_GRACE" zero:"ok"`
-	// StreamGrace is how long streams may ignore [Draining] after the drain's
-	// delay, before their contexts are cancelled. Zero is no wait.
+	// StreamGrace is how long after the drain's delay the contexts of streams are
+	// cancelled. [Draining] tells them within the first half of it. Zero is no wait.
 	// Default 5s; HTTP_STREAM_GRACE.
 	StreamGrace time.Duration `env:"HTTP_STREAM_GRACE" zero:"ok"`
 

@@ -39,7 +39,7 @@ var scripted = fxhttp.HandlerFunc(func(w http.ResponseWriter, r *http.Request) e
 		case 's':
 			time.Sleep(8 * time.Millisecond)
 		case 'c':
-			if _, limited := r.Context().Deadline(); limited {
+			if r.URL.Path != "/stream" {
 				<-r.Context().Done()
 				return nil // stops short, and does not say so
 			}

@@ -18,15 +18,17 @@ type Route struct {
 
 	// Timeout and MaxBodyBytes replace the server's RequestTimeout and
 	// MaxBodyBytes. Zero takes the server's value and a negative one lifts the limit.
+	// Unlike RequestTimeout, Timeout is the context's Deadline, and also ends a stream or a download.
 	Timeout      time.Duration
 	MaxBodyBytes int64
 	// MaxInFlight is a limit of the route's own, inside the server's. Zero is none.
 	MaxInFlight int
 
-	// Stream marks server-sent events, a WebSocket or a long poll. The route has
-	// no timeout unless it sets one, is free of ReadTimeout, and counts against
-	// MaxStreams, not MaxInFlight. MaxBodyBytes still limits all that its client
-	// sends as the body. Its handler should return when [Draining] says so.
+	// Stream marks a long poll or a long upload. On any route, a request that hijacks
+	// its connection or begins server-sent events becomes a stream by itself. A stream
+	// is free of RequestTimeout and ReadTimeout, and counts against MaxStreams, not
+	// MaxInFlight. MaxBodyBytes still limits all that its client sends as the body.
+	// Its handler should return when [Draining] says so.
 	Stream bool
 
 	// Critical requests are refused last: by [Options.Adaptive], and by the server's
@@ -34,9 +36,10 @@ type Route struct {
 	Critical bool
 }
 
-// Draining returns a channel that is closed when the server begins to drain.
-// ctx is a request's context, or derives from one. A [Route.Stream] handler
-// should then say goodbye and return, so that its client reconnects elsewhere.
+// Draining returns a channel that is closed when it is this request's turn to leave: after
+// the stop's delay, and for many streams spread over half of StreamGrace. ctx is a
+// request's context, or derives from one. A stream should then say goodbye and return,
+// so that its client reconnects elsewhere.
 // For any other context the channel is nil, and so never ready.
 func Draining(ctx context.Context) <-chan struct{} { return exchange.Draining(ctx) }
 
@@ -53,7 +56,10 @@ func newRoute(r Route, o Options, guard *exchange.Guard, a *admission) *route {
 	rt := &route{gate: a.newGate(r), guard: guard}
 	rt.policy = exchange.Policy{
 		Endpoint: rt.gate.slot.endpoint, Handler: r.Handler, Stream: r.Stream,
-		Timeout: r.Timeout, MaxBodyBytes: cmp.Or(r.MaxBodyBytes, o.MaxBodyBytes),
+		Timeout: r.Timeout, HardTimeout: r.Timeout > 0, MaxBodyBytes: cmp.Or(r.MaxBodyBytes, o.MaxBodyBytes), BodySetting: "HTTP_MAX_BODY_BYTES",
+	}
+	if r.MaxBodyBytes != 0 {
+		rt.policy.BodySetting = "Route.MaxBodyBytes"
 	}
 	if !r.Stream {
 		rt.policy.Timeout = cmp.Or(r.Timeout, o.RequestTimeout)

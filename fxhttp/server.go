@@ -27,7 +27,6 @@ type Server struct {
 	listener   *serve.Listener
 	conns      *conns.Server
 	dispatcher *dispatcher
-	streams    *serve.Streams
 	// cancelWork cancels the context of every request, at the work deadline.
 	cancelWork context.CancelCauseFunc
 }
@@ -64,18 +63,20 @@ func newServer(config serverConfig) (*Server, error) {
 	}
 
 	work, cancelWork := context.WithCancelCause(context.Background())
-	s := &Server{config: config, streams: serve.NewStreams(work, fxdrain.ErrDeadline), cancelWork: cancelWork}
+	s := &Server{config: config, cancelWork: cancelWork}
+	streams, limits := serve.NewStreams(work, timers.Timers), &serve.LimitLog{Log: config.log}
 	s.listener = serve.NewListener(serve.ListenConfig{
 		Module: "fxhttp", Addr: o.Addr, Variable: config.variable, Supplied: o.Listener, Fail: config.fail, Log: config.log, Timers: timers.Timers,
 	})
 	s.conns = conns.NewServer(conns.Config{
-		Listener: s.listener, Handler: s, Context: work, Draining: config.draining, Log: config.log,
+		Listener: s.listener, Handler: s, Context: work, Draining: config.draining, Streams: streams, Log: config.log, Limits: limits,
 		TLS: tlsConfig, UnencryptedHTTP2: o.UnencryptedHTTP2,
 		ReadHeaderTimeout: o.ReadHeaderTimeout, ReadTimeout: o.ReadTimeout, IdleTimeout: o.IdleTimeout, WriteStallTimeout: o.WriteStallTimeout,
-		MaxHeaderBytes: o.MaxHeaderBytes, MaxConnections: o.MaxConnections, QuietPeriod: o.QuietPeriod, IdleGrace: o.IdleGrace, Timers: timers,
+		MaxHeaderBytes: o.MaxHeaderBytes, MaxConnections: o.MaxConnections,
+		QuietPeriod: o.QuietPeriod, IdleGrace: o.IdleGrace, StreamGrace: o.StreamGrace, Timers: timers,
 	})
 	guard := exchange.NewGuard(exchange.Config{
-		Log: config.log, Draining: config.draining, Streams: s.streams, HasMiddleware: len(config.middleware) > 0,
+		Log: config.log, Limits: limits, Draining: config.draining, Streams: streams, HasMiddleware: len(config.middleware) > 0,
 		ErrorBody:   func(ctx context.Context, a exchange.Answer) (string, []byte) { return o.ErrorBody(ctx, Error(a)) },
 		ReadTimeout: o.ReadTimeout, WriteStallTimeout: o.WriteStallTimeout, Timers: exchange.DefaultTimers(),
 	})
@@ -127,7 +128,6 @@ func (s *Server) open(fields ...zap.Field) error {
 // drain is the stop hook. fxdrain calls it after the delay, with a context that ends at the work deadline.
 func (s *Server) drain(ctx context.Context) error {
 	defer s.cancelWork(fxdrain.ErrDeadline)
-	defer s.streams.EndAfter(min(s.config.options.StreamGrace, serve.Half(ctx)))()
 	if s.conns.Drain(ctx, s.config.delay(), s.dispatcher.admission) {
 		return nil
 	}

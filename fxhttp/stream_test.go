@@ -104,24 +104,11 @@ func echoHijacked(w http.ResponseWriter, _ *http.Request) {
 	go func() { _, _ = io.Copy(c, c); _ = c.Close() }()
 }
 
-func TestAHijackedConnectionOnAnOrdinaryRouteHasUntilTheWorkDeadline(t *testing.T) {
-	eachAlone(t, http1Modes, inVirtualTime(func(t *testing.T, m mode) {
-		s := start(t, m, streamGrace(0), budget(fxdrain.Options{Timeout: 15 * time.Second, Reserve: 10 * time.Second}), handle("/", echoHijacked))
-		c := s.dial().send("GET /").wantLine("pipe")
-		wantText(t, testkit.Receive(t, s.beginStop()), "abandoned: / (1)")
-		c.wantClosed()
-	}))
-}
-
-func TestOnlyTheRouteMakesAStream(t *testing.T) {
+func TestNoHeaderOfARequestMakesAStream(t *testing.T) {
 	t.Parallel()
-	limited := func(w http.ResponseWriter, r *http.Request) { _, ok := r.Context().Deadline(); fmt.Fprint(w, ok) }
-	s := start(t, http1, nil, handle("/", limited), stream("/feed", limited),
-		route(fxhttp.Route{Pattern: "/poll", Handler: http.HandlerFunc(limited), Stream: true, Timeout: time.Minute}))
+	s := start(t, http1, func(o *fxhttp.Options) { o.RequestTimeout = soon }, handle("/", func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }))
 	for _, headers := range [][]string{nil, {"Accept: text/event-stream"}, {"Connection: Upgrade", "Upgrade: websocket"}} {
-		s.dial().send("GET /", headers...).reply().want(t, 200, "true")
-		s.dial().send("GET /feed", headers...).reply().want(t, 200, "false")
-		s.dial().send("GET /poll", headers...).reply().want(t, 200, "true")
+		s.dial().send("GET /", headers...).reply().want(t, 504, timeoutBody)
 	}
 	if fxhttp.Draining(t.Context()) != nil {
 		t.Error("a context from elsewhere has a drain")

@@ -49,7 +49,7 @@ func TestAHandlerThatIgnoresItsTimeout(t *testing.T) {
 		}
 		s.client.CloseIdleConnections()
 		ctx := testkit.Receive(t, g.entered)
-		if _, ok := ctx.Deadline(); !ok || !errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		if !errors.Is(ctx.Err(), context.DeadlineExceeded) {
 			t.Errorf("the context says %v", ctx.Err())
 		}
 		s.get("/slow/8").want(t, 503, "overloaded") // it still has its slot
@@ -175,12 +175,12 @@ func TestAClientThatDoesNotReadFreesItsSlot(t *testing.T) {
 	}
 	eachAlone(t, modes, func(t *testing.T, m mode) {
 		flood := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { http.ServeFile(w, r, file) })
-		s := start(t, m, func(o *fxhttp.Options) { o.WriteStallTimeout = 2 * enough },
-			route(fxhttp.Route{Pattern: "/timed", Handler: flood, Timeout: enough}),
+		s := start(t, m, func(o *fxhttp.Options) { o.RequestTimeout, o.WriteStallTimeout = enough, 2*enough },
+			handle("/default", flood), route(fxhttp.Route{Pattern: "/timed", Handler: flood, Timeout: enough}),
 			route(fxhttp.Route{Pattern: "/untimed", Handler: flood, Timeout: -1}),
 			route(fxhttp.Route{Pattern: "/stream", Handler: flood, Stream: true}))
 		var unread []func() reply
-		for _, path := range []string{"/timed", "/untimed", "/stream"} {
+		for _, path := range []string{"/default", "/timed", "/untimed", "/stream"} {
 			resp, err := m.client(t).Get(s.url(path)) //nolint:bodyclose // read closes it
 			if err != nil {
 				t.Fatal(err)
@@ -188,6 +188,7 @@ func TestAClientThatDoesNotReadFreesItsSlot(t *testing.T) {
 			unread = append(unread, func() reply { return read(resp, nil) })
 		}
 		s.awaitRest()
+		wantText(t, s.logs.FilterMessageSnippet("stopped reading").All(), "HTTP_WRITE_STALL_TIMEOUT")
 		for _, rest := range unread {
 			if got := rest(); got.status != http.StatusGatewayTimeout { // on a busy machine it may never begin
 				got.wantCut(t)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"io"
 	"net"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 )
@@ -21,8 +22,9 @@ func inVirtualTime(test func(*testing.T, mode)) func(*testing.T, mode) {
 
 // memoryListener is a listener with no socket.
 type memoryListener struct {
-	conns  chan net.Conn
-	closed chan struct{}
+	conns    chan net.Conn
+	closed   chan struct{}
+	unrouted atomic.Bool // new clients go elsewhere
 }
 
 func newMemoryListener() *memoryListener {
@@ -45,6 +47,9 @@ func (*memoryListener) Addr() net.Addr { return &net.TCPAddr{IP: net.IPv4(127, 0
 
 // dial relays between two pipes, so that a write need not wait for its read, as on a socket.
 func (l *memoryListener) dial(context.Context, string, string) (net.Conn, error) {
+	if l.unrouted.Load() {
+		return nil, net.ErrClosed
+	}
 	client, near := net.Pipe()
 	far, server := net.Pipe()
 	select {

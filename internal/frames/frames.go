@@ -1,6 +1,6 @@
 // Package frames is all that the servers know of HTTP/2's wire format (RFC 9113):
 // enough to put a GOAWAY or a PING between the frames that another library writes.
-// It reads frame headers only, so it knows nothing of streams, flow control or HPACK.
+// It reads frame headers only, so it knows nothing of flow control or HPACK.
 //
 // A [Writer] has one lock, held during each write. The package starts no goroutine.
 package frames
@@ -21,6 +21,14 @@ const (
 	InadequateSecurity = 0xc
 )
 
+// Advisory asks a client to open no more streams, and refuses none (RFC 9113, section 6.8).
+// The answer to its ping shows that the client has read it.
+var Advisory = append(GoAway(MaxStreamID, NoError), Ping("draining")...)
+
+// Looping is how soon after a response a client that calls in a loop sends its next request.
+// A GOAWAY at a random moment would race with that, so it waits for a better one.
+const Looping = 100 * time.Millisecond
+
 // Settle is how long after a client has answered the ping behind a GOAWAY it may
 // still write a stream that it was opening. Go's net/http client does so.
 const Settle = 250 * time.Millisecond
@@ -28,19 +36,21 @@ const Settle = 250 * time.Millisecond
 const (
 	headerLen = 9 // length (3 bytes), type, flags, stream ID (4 bytes)
 
-	typeHeaders      = 0x1
+	typeHeaders      = 0x1 // DATA is 0x0
+	typeReset        = 0x3
 	typePushPromise  = 0x5
 	typePing         = 0x6
 	typeGoAway       = 0x7
 	typeContinuation = 0x9
 
 	flagAck        = 0x1
+	flagEndStream  = 0x1
 	flagEndHeaders = 0x4
 )
 
 // GoAway returns a GOAWAY frame.
-func GoAway(lastStreamID, code uint32) []byte {
-	return control(typeGoAway, binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(nil, lastStreamID), code))
+func GoAway(lastStreamID, code uint32, debugData ...byte) []byte {
+	return control(typeGoAway, append(binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(nil, lastStreamID), code), debugData...))
 }
 
 // Ping returns a PING frame. The payload must be eight bytes.
@@ -55,8 +65,11 @@ func control(kind byte, payload []byte) []byte {
 // bytes are split. It skips payloads, and validates nothing. The zero value is for
 // what a server sends.
 type Scanner struct {
-	SawHeaders bool // a request or a response has begun
-	PingAcks   int  // how many answers to pings have begun
+	PingAcks int // how many answers to pings have begun
+	// Opened, which may be nil, is called for each HEADERS frame, and Ended for each frame
+	// that ends or resets a stream. On a server's side of a stream, Ended is its last frame.
+	Opened func(stream uint32)
+	Ended  func(stream uint32, reset bool)
 
 	header [headerLen]byte
 	filled int // bytes of header so far
@@ -88,9 +101,16 @@ func (s *Scanner) Scan(p []byte) {
 func (s *Scanner) beginFrame() {
 	h := s.header
 	s.filled, s.skip, s.started = 0, int(h[0])<<16|int(h[1])<<8|int(h[2]), true
-	switch kind, flags := h[3], h[4]; kind {
+	kind, flags, stream := h[3], h[4], binary.BigEndian.Uint32(h[5:])&MaxStreamID
+	if s.Opened != nil && kind == typeHeaders {
+		s.Opened(stream)
+	}
+	if s.Ended != nil && (kind == typeReset || kind <= typeHeaders && flags&flagEndStream != 0) {
+		s.Ended(stream, kind == typeReset)
+	}
+	switch kind {
 	case typeHeaders, typePushPromise, typeContinuation:
-		s.SawHeaders, s.inHeaderBlock = true, flags&flagEndHeaders == 0
+		s.inHeaderBlock = flags&flagEndHeaders == 0
 	case typeGoAway:
 		s.sawGoAway = true
 	case typePing:

@@ -2,38 +2,123 @@ package serve
 
 import (
 	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
 	"time"
+
+	"github.com/fxgrace/fxgrace/internal/event"
 )
 
-// Streams ends a server's streams once their grace is over. A stream has no end of its
-// own for a stop to wait for, so it is ended in up to three steps: the drain's beginning
-// asks it to return, the end of the grace cancels its context, and a moment later the
-// server hangs up on it. Streams does the last two.
+// maxTurns is how many groups the streams leave in. With 10,000 streams each has 40.
+const maxTurns = 256
+
+// Streams sends a server's streams away at a stop. A stream has no end of its own for
+// the stop to wait for, so it is told to leave, and is ended when its grace is over.
+//
+// Their clients reconnect at once, and all together they would stampede the next server.
+// So each stream has a [Turn], and both steps are spread over the turns:
+//
+//	SendAway   half of the grace, at most                    the grace
+//	   |--------------|-----------------------------|--------------|
+//	   turns are told to leave                      turns are over
+//
+// Streams keeps no list of streams, and does not close connections.
 type Streams struct {
-	over  context.Context
-	end   context.CancelFunc
-	cause error
+	work   context.Context
+	timers Timers
+
+	mu      sync.Mutex
+	turns   []*Turn // that new streams get
+	next    int
+	leaving []*Turn // that SendAway has taken
+	closed  bool    // the turns are no longer renewed
 }
 
-// NewStreams returns a Streams whose grace ends with work at the latest. It cancels with cause.
-func NewStreams(work context.Context, cause error) *Streams {
-	over, end := context.WithCancel(work)
-	return &Streams{over: over, end: end, cause: cause}
+// Turn is a group of streams that leave together.
+type Turn struct {
+	// Leave is closed when they should say goodbye and return.
+	Leave <-chan struct{}
+	// Over ends when their grace does.
+	Over context.Context
+
+	tell, end func()
+	open      atomic.Int64
 }
 
-// EndAfter begins the grace. stop undoes that, and says whether it was in time.
-func (s *Streams) EndAfter(grace time.Duration) (stop func() bool) {
-	return time.AfterFunc(grace, s.end).Stop
+// Join counts a stream that has begun, until Part. Only such turns take time in the spread.
+func (t *Turn) Join() { t.open.Add(1) }
+
+// Part undoes Join.
+func (t *Turn) Part() { t.open.Add(-1) }
+
+func (t *Turn) isStaying() bool { return t.open.Load() > 0 && !event.Fired(t.Leave) }
+
+// NewStreams returns a Streams whose every grace ends with work at the latest.
+func NewStreams(work context.Context, timers Timers) *Streams {
+	return &Streams{work: work, timers: timers}
 }
 
-// Watch returns the context for one stream, which is cancelled when the grace ends.
-// hangUp is called finish after that, even if the stream has ended in between.
-// Call stop when the stream has ended.
-func (s *Streams) Watch(parent context.Context, finish time.Duration, hangUp func()) (ctx context.Context, stop func()) {
-	ctx, cancel := context.WithCancelCause(parent)
-	unwatch := context.AfterFunc(s.over, func() {
-		cancel(s.cause)
-		time.AfterFunc(finish, hangUp)
-	})
-	return ctx, func() { unwatch(); cancel(nil) }
+// Turn returns the turn for a new stream.
+func (s *Streams) Turn() *Turn {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return s.turns[0]
+	}
+	if s.next %= maxTurns; s.next == len(s.turns) {
+		s.turns = append(s.turns, s.newTurn())
+	}
+	s.next++
+	return s.turns[s.next-1]
+}
+
+func (s *Streams) newTurn() *Turn {
+	leave := make(chan struct{})
+	over, end := context.WithCancel(s.work)
+	return &Turn{Leave: leave, Over: over, tell: func() { close(leave) }, end: end}
+}
+
+// SendAway begins the grace of the streams that are open, and returns at once.
+// Those that begin later stay until the next call.
+func (s *Streams) SendAway(grace time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.sendAwayLocked(grace)
+}
+
+// Close is the last SendAway. A stream that begins later is told to leave at once.
+func (s *Streams) Close(grace time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.sendAwayLocked(grace)
+	last := s.newTurn()
+	last.tell()
+	time.AfterFunc(grace, last.end)
+	s.turns, s.closed = []*Turn{last}, true
+}
+
+func (s *Streams) sendAwayLocked(grace time.Duration) {
+	var inUse []*Turn
+	for _, t := range s.turns {
+		if t.isStaying() {
+			inUse = append(inUse, t)
+		} else {
+			t.tell()
+			time.AfterFunc(grace, t.end)
+		}
+	}
+	for i, t := range inUse {
+		interval := min(s.timers.Turn, grace/2/time.Duration(len(inUse)))
+		time.AfterFunc(time.Duration(i)*interval, t.tell)
+		time.AfterFunc(grace-time.Duration(len(inUse)-1-i)*interval, t.end)
+	}
+	s.turns, s.next, s.leaving = nil, 0, append(s.leaving, inUse...)
+}
+
+// Staying says whether a stream is open that has yet to be told to leave.
+func (s *Streams) Staying() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.ContainsFunc(s.turns, (*Turn).isStaying) || slices.ContainsFunc(s.leaving, (*Turn).isStaying)
 }

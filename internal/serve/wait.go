@@ -3,7 +3,6 @@ package serve
 import (
 	"context"
 	"math"
-	"sync/atomic"
 	"time"
 )
 
@@ -43,29 +42,4 @@ func Half(ctx context.Context) time.Duration {
 // WithHalf returns a context that ends after [Half].
 func WithHalf(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(ctx, Half(ctx))
-}
-
-// Arrivals tells when routing has stopped sending clients to a server that is draining.
-// No platform says so, and the server goes by the silence. What counts as an arrival
-// is for the server to say: a probe must not, since it comes wherever routing points.
-type Arrivals struct{ last atomic.Pointer[time.Time] }
-
-// Note records an arrival.
-func (a *Arrivals) Note() { a.last.Store(new(time.Now())) }
-
-// AwaitQuiet returns true once a period has passed with no arrival, counted at
-// the earliest from since. It returns false if ctx ends first.
-func (a *Arrivals) AwaitQuiet(ctx context.Context, since time.Time, period time.Duration) bool {
-	for {
-		if last := a.last.Load(); last != nil && last.After(since) {
-			since = *last
-		}
-		left := period - time.Since(since)
-		if left <= 0 {
-			return true
-		}
-		if !Await(ctx, time.After(left)) {
-			return false
-		}
-	}
 }

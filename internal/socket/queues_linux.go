@@ -47,6 +47,19 @@ func askQueues(ioctl func(request uint) (uint32, error)) Queues {
 	return q
 }
 
+// Acked returns how many bytes the client of a TCP connection has acknowledged in all,
+// or zero if the kernel does not say.
+func Acked(c net.Conn) (acked int64) {
+	if raw := rawConn(c); raw != nil {
+		_ = raw.Control(func(fd uintptr) {
+			if info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
+				acked = int64(info.Bytes_acked)
+			}
+		})
+	}
+	return acked
+}
+
 // HungUp says whether either end has closed c, even if input is still unread.
 func HungUp(c net.Conn) (hungUp bool) {
 	raw := rawConn(c)

@@ -1,11 +1,13 @@
 package conns
 
 import (
+	"bytes"
 	"context"
 	"crypto/tls"
 	"errors"
 	"io"
 	"net"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -17,7 +19,7 @@ import (
 // so it sees when a request begins, and its Close need not close the socket. A handler
 // that hijacks the connection gets it too.
 //
-// The methods that a request's code calls, NoteRequest, NoteStream and Abort, do nothing
+// The methods that a request's code calls, Abort and those that begin with Note, do nothing
 // on a nil Conn, which is that of a request made by a test.
 type Conn struct {
 	// These are set during negotiation, before net/http has the connection.
@@ -32,11 +34,20 @@ type Conn struct {
 
 	http2     atomic.Pointer[http2Conn] // set once net/http serves it as HTTP/2
 	hijack    atomic.Pointer[hijack]    // set once a handler has taken it
-	requested atomic.Bool               // it has brought a request during the stop
+	used      atomic.Bool               // it has brought a request, if only a probe
+	requested atomic.Bool               // it has brought a request other than a probe during the stop
 	forgotten atomic.Bool               // it has left the server's set
 	// protected counts the responses that a stop must deliver or else fail: all but
 	// streams. It falls only when a stream begins, so it may count delivered ones too.
 	protected atomic.Int64
+	// protectedUntil is how much the client must have acknowledged to have the responses
+	// from before its last stream, or zero. It is what socket.Acked counts.
+	protectedUntil atomic.Int64
+
+	// After an HTTP/1 handler has returned, net/http flushes its response with no deadline.
+	flushing atomic.Bool
+	stall    socket.StallWatch
+	uploads  uploads
 
 	mu         sync.Mutex
 	phase      atomicPhase   // changed under mu
@@ -98,14 +109,21 @@ func (c *Conn) Read(p []byte) (n int, err error) {
 	if len(c.peeked) > 0 {
 		n = copy(p, c.peeked)
 		c.peeked = c.peeked[n:]
-	} else {
+	} else if len(p) == 1 { // net/http has the whole request, and is only watching for a hang-up
 		n, err = c.Conn.Read(p)
+	} else {
+		c.uploads.reads.Add(1)
+		n, err = c.Conn.Read(p)
+		c.uploads.reads.Add(1)
 	}
-	switch c.phase.load() {
+	switch p := c.phase.load(); p {
 	case busy:
 	case hijacked:
 		c.hijack.Load().noteError(err)
 	default:
+		if p == receiving && errors.Is(err, os.ErrDeadlineExceeded) {
+			c.server.config.Limits.Warn("closed a connection whose request's headers came too slowly", "HTTP_READ_HEADER_TIMEOUT", "")
+		}
 		if !c.noteRead(n) {
 			return 0, errClosed
 		}
@@ -118,7 +136,22 @@ func (c *Conn) Write(p []byte) (int, error) {
 	if h := c.hijack.Load(); h != nil {
 		return h.write(c.Conn, p)
 	}
+	if bytes.HasPrefix(p, []byte(headersTooLarge)) {
+		c.server.warnOfLargeHeaders()
+	}
+	if c.flushing.Load() {
+		return c.stall.Write(c.Conn, p)
+	}
 	return c.Conn.Write(p)
+}
+
+// headersTooLarge begins net/http's own 431, of which it tells nobody.
+const headersTooLarge = "HTTP/1.1 431 Request Header Fields Too Large\r\nContent-Type: text/plain; charset=utf-8\r\nConnection: close"
+
+// dropStalled ends a connection whose client has stopped reading.
+func (c *Conn) dropStalled() {
+	c.server.config.Limits.Warn("cut a response that its client had stopped reading", "HTTP_WRITE_STALL_TIMEOUT", "")
+	c.Abort(true)
 }
 
 // Close only ends net/http's reads. net/http then lets go of the connection, and
@@ -158,14 +191,10 @@ func (c *Conn) finish() {
 	c.closedIdle = false
 	c.mu.Unlock()
 
-	h := c.http2.Load()
-	if c.server.isDraining() && (h != nil || !wasIdle || socket.QueuesOf(c.socket).Unacked > 0) {
+	if c.server.isDraining() && (c.http2.Load() != nil || !wasIdle || socket.QueuesOf(c.socket).Unacked > 0) {
 		c.linger()
 	}
 	_ = c.Conn.Close()
-	if h != nil {
-		h.stop()
-	}
 }
 
 // linger tells the client that no more is coming, and waits until it has its
@@ -180,7 +209,9 @@ func (c *Conn) linger() {
 }
 
 // mayCut says whether all that the client may have yet to receive is a stream's.
-func (c *Conn) mayCut() bool { return c.protected.Load() <= 0 }
+func (c *Conn) mayCut() bool {
+	return c.protected.Load() <= 0 && socket.Acked(c.socket) >= c.protectedUntil.Load()
+}
 
 // owesResponse says whether to close the connection now would cut a request or its response.
 func (c *Conn) owesResponse() bool {
@@ -191,27 +222,6 @@ func (c *Conn) owesResponse() bool {
 		return c.hijack.Load().isAnswering()
 	default:
 		return !c.mayCut() && socket.QueuesOf(c.socket).Unsent > 0
-	}
-}
-
-// NoteRequest records that a request other than a probe has come during the stop.
-// The first on a connection made since then shows that routing still points here.
-func (c *Conn) NoteRequest() {
-	if c != nil && c.late && !c.requested.Swap(true) {
-		c.server.arrivals.Note()
-	}
-}
-
-// NoteStream records that a request is a stream, whose unread rest a stop may cut.
-// Call it at most once for each request.
-func (c *Conn) NoteStream() {
-	if c == nil || c.protected.Add(-1) <= 0 {
-		return
-	}
-	// HTTP/1 has written the earlier responses by now, but a client that pipelines
-	// may not have them yet. On HTTP/2 their handlers may still be running.
-	if c.http2.Load() == nil && socket.QueuesOf(c.socket).Unacked == 0 {
-		c.protected.Store(0)
 	}
 }
 

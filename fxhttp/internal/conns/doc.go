@@ -16,10 +16,10 @@
 //
 // # Locks and goroutines
 //
-// A Conn's lock guards its phase, and is never held while waiting for the client. An
-// http2Conn's writes hold the lock of its frames.Writer.
+// A Conn has a lock for its phase and one for its uploads. Neither is held while waiting
+// for the client. An http2Conn's writes hold the lock of its frames.Writer.
 //
 // Beside net/http's goroutines and the accept loop, a connection has one for its TLS
-// handshake, and on HTTP/2 one that waits to send the advisory. Both end before the
-// connection leaves the Server's set, and [Server.Drain] waits for that set to be empty.
+// handshake, which ends before the connection leaves the Server's set. [Server.Drain] waits
+// for that set to be empty. What runs on a timer ends when its connection is closed.
 package conns

@@ -23,34 +23,90 @@ func (s *Server) Wake() { s.open.Changed().Send() }
 // lost. It returns true once no connection and no work is left. If ctx ends first it
 // returns false and leaves the rest open, for [Server.Abort].
 //
-// delay is how long ago the stop began. Since then clients have been advised to leave:
-// on HTTP/2 by a GOAWAY that refuses nothing, and on HTTP/1 by the "Connection: close"
-// that the Handler must put on its responses. A zero delay says that nothing is routed
-// here, and skips the quiet period and the idle grace.
+// delay is how long ago the stop began. Since then the Handler must have put "Connection: close"
+// on its HTTP/1 responses, which costs a client nothing. HTTP/2 connections and streams are
+// sent away only now, when routing should no longer bring them back. A zero delay says that
+// nothing is routed here, and skips the quiet period and the idle grace.
 //
 //	stop   delay   quiet period   idle grace   handlers   ctx ends
 //	 |-------|----------|-------------|-----------|- - - - - -|
-//	         Drain      listener      idle ones   done
-//	         begins     closes        are closed
+//	         GOAWAY,    listener      idle ones   done
+//	         streams    closes        are closed
 //
 // On a socket that systemd holds, retireEarlyConns takes the place of the quiet period.
 func (s *Server) Drain(ctx context.Context, delay time.Duration, work Work) bool {
-	var grace time.Duration
+	timers := s.config.Timers
+	d := &drain{Server: s, ctx: ctx, gap: min(timers.Gap, serve.Half(ctx)/2), uploadPatience: min(timers.Upload, serve.Half(ctx))}
+	grace, streamGrace := time.Duration(0), s.config.StreamGrace
 	switch {
 	case s.config.Listener.Held():
-		s.retireEarlyConns(ctx)
-		grace = max(s.config.IdleGrace, s.config.Timers.HandOver)
+		d.retireEarlyConns()
+		// New clients now wait for our exit, so the streams that came back get no long grace.
+		grace, streamGrace = max(s.config.IdleGrace, timers.HandOver), min(streamGrace, timers.HandOver)
 	case delay > 0:
-		s.awaitQuiet(ctx, time.Now().Add(-delay))
+		routed, cancel := serve.WithHalf(ctx)
+		defer cancel()
+		s.routing.Outlast(routed, time.Now().Add(-delay), s.config.QuietPeriod, timers.Timers, d)
 		grace = s.config.IdleGrace
 	}
 	s.config.Listener.Shutdown(ctx, delay > 0)
+	d.sendConnsAway()
+	s.config.Streams.Close(min(streamGrace, serve.Half(ctx)))
 
 	settled := s.settled(work)
-	s.sweepFor(ctx, grace, settled, (*Conn).closeIfRetired)
-	s.sweepFor(ctx, s.config.Timers.Advisory-grace, settled, (*Conn).closeIfUnused)
+	s.sweepFor(ctx, grace, settled, d.closing((*Conn).closeIfRetired))
+	s.sweepFor(ctx, 2*d.gap+timers.Advisory-grace, settled, d.closing((*Conn).closeIfUnused))
 	s.sendFinalGoAway()
-	return s.sweep(ctx, settled, (*Conn).closeIfUnused)
+	return s.sweep(ctx, settled, d.closing((*Conn).closeIfUnused))
+}
+
+// drain is one call of Drain. It is the [serve.Clients] of the server.
+type drain struct {
+	*Server
+	ctx                 context.Context
+	gap, uploadPatience time.Duration // the Timers, shortened to fit ctx
+}
+
+// SendAway does the connections first, so that a stream's client has the GOAWAY before the stream's end.
+func (d *drain) SendAway() {
+	d.sendConnsAway()
+	d.config.Streams.SendAway(min(d.config.StreamGrace, serve.Half(d.ctx)))
+}
+
+func (d *drain) sendConnsAway() {
+	for _, c := range d.open.List() {
+		d.sendAway(c)
+	}
+}
+
+func (d *drain) sendAway(c *Conn) {
+	if h := c.http2.Load(); h != nil {
+		h.sendAway(d.gap)
+	}
+}
+
+func (d *drain) Staying() bool {
+	return d.config.Streams.Staying() || slices.ContainsFunc(d.open.List(), func(c *Conn) bool {
+		h := c.http2.Load()
+		return h != nil && c.requested.Load() && !h.out.Inserted() && c.phase.load() != closed
+	})
+}
+
+// Expected looks for a connection that may be in a slow TLS handshake.
+func (d *drain) Expected() bool {
+	return slices.ContainsFunc(d.open.List(), func(c *Conn) bool {
+		return c.late && !c.used.Load() && c.phase.load() < busy && time.Since(c.accepted) < d.config.QuietPeriod
+	})
+}
+
+// closing returns a visit for a sweep. It also sends away a connection that has only now
+// turned out to be HTTP/2, and gives up on silent uploads.
+func (d *drain) closing(closeIfDone func(*Conn)) func(*Conn) {
+	return func(c *Conn) {
+		d.sendAway(c)
+		c.giveUpOnSilentUploads(d.uploadPatience)
+		closeIfDone(c)
+	}
 }
 
 // Abort ends a drain that ran out of time. Handlers that have been cancelled get until ctx
@@ -74,39 +130,29 @@ func (s *Server) settled(work Work) func() bool {
 	return func() bool { return s.open.Len() == 0 && work.Idle() }
 }
 
-// awaitQuiet returns once routing seems to have stopped sending new connections.
-func (s *Server) awaitQuiet(ctx context.Context, began time.Time) {
-	ctx, cancel := serve.WithHalf(ctx)
-	defer cancel()
-	for s.arrivals.AwaitQuiet(ctx, began, s.config.QuietPeriod) && slices.ContainsFunc(s.open.List(), s.mayBringTraffic) {
-		if !serve.Await(ctx, time.After(s.config.Timers.Poll)) {
-			return
-		}
-	}
-}
-
-// mayBringTraffic says whether c is so new that its first request may still be on
-// its way, as behind a slow TLS handshake.
-func (s *Server) mayBringTraffic(c *Conn) bool {
-	return c.late && !c.requested.Load() && c.phase.load() < busy && time.Since(c.accepted) < s.config.QuietPeriod
-}
-
 // retireEarlyConns waits for the connections from before the stop, while the
 // listener stays open. systemd starts the next process only after this one has
 // exited, so the slow part of the drain must come before new clients have to wait.
-func (s *Server) retireEarlyConns(ctx context.Context) {
-	gone := func() bool { return s.early.Load() == 0 }
-	s.sweepFor(ctx, s.config.IdleGrace, gone, (*Conn).closeIfRetired)
-	s.sweepFor(ctx, math.MaxInt64, gone, func(c *Conn) {
-		switch {
-		case c.late:
-			c.closeIfRetired()
-		case c.http2.Load() != nil: // a final GOAWAY for this one would go to the late ones too
-			c.closeIfIdle(IdleLimits{Idle: s.config.Timers.Settle})
-		default:
+func (d *drain) retireEarlyConns() {
+	d.SendAway()
+	gone := func() bool { return d.early.Load() == 0 }
+	early := func(closeIfDone func(*Conn)) func(*Conn) {
+		return func(c *Conn) {
+			if c.late {
+				c.closeIfRetired()
+			} else {
+				d.closing(closeIfDone)(c)
+			}
+		}
+	}
+	d.sweepFor(d.ctx, d.config.IdleGrace, gone, early((*Conn).closeIfRetired))
+	d.sweepFor(d.ctx, math.MaxInt64, gone, early(func(c *Conn) {
+		if c.http2.Load() != nil { // a final GOAWAY for this one would go to the late ones too
+			c.closeIfIdle(IdleLimits{Idle: d.config.Timers.Settle})
+		} else {
 			c.closeIfUnused()
 		}
-	})
+	}))
 }
 
 // closeIfRetired closes an HTTP/2 connection on which no more requests can come. Some

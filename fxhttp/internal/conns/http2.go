@@ -1,18 +1,14 @@
 package conns
 
 import (
+	"bytes"
 	"net"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/fxgrace/fxgrace/internal/frames"
 )
-
-// advisory asks a client to open no more streams, and refuses none (RFC 9113, section 6.8).
-// The answer to its ping shows that the client has read it.
-var advisory = slices.Concat(frames.GoAway(frames.MaxStreamID, frames.NoError), frames.Ping("draining"))
 
 // http2Conn adds the advisory GOAWAY to what net/http writes. net/http itself can send
 // only the final one, which refuses the streams that cross it on the wire.
@@ -22,69 +18,61 @@ type http2Conn struct {
 	in       frames.Scanner // only Read uses it
 	out      *frames.Writer
 
-	used     chan struct{} // closed by markUsed, at the first request
-	markUsed func()
-	acked    atomic.Pointer[time.Time] // when the client showed that it has read the advisory
+	running atomic.Int64 // how many of its handlers run
+	streams atomic.Int64 // how many of those are streams
 
-	stopped chan struct{}
-	adviser sync.WaitGroup
+	leaving atomic.Bool               // it has been sent away, though the advisory may still wait
+	urgent  atomic.Bool               // no gap has come, so any response's end will do
+	queue   func()                    // queues the advisory, once
+	acked   atomic.Pointer[time.Time] // when the client showed that it has read it
 }
 
 func newHTTP2Conn(c *Conn) *http2Conn {
-	h := &http2Conn{Conn: c, conn: c, in: frames.FromClient(), out: frames.NewWriter(c), used: make(chan struct{}), stopped: make(chan struct{})}
-	h.markUsed = sync.OnceFunc(func() { close(h.used) })
+	h := &http2Conn{Conn: c, conn: c, in: frames.FromClient()}
+	h.out = frames.NewWriter(c, h.noteResponseEnd)
+	h.queue = sync.OnceFunc(func() { h.out.Queue(frames.Advisory) })
 	return h
 }
 
 func (h *http2Conn) self() *Conn { return h.conn }
 
-// start starts the goroutine that sends the advisory when its time comes.
-func (h *http2Conn) start() {
-	started := time.Now()
-	h.adviser.Go(func() {
-		if h.awaitTimeToLeave(started) {
-			h.out.Insert(advisory)
-		}
-	})
+// sendAway has the advisory sent at the best moment that comes. Java's client before 17.0.17
+// fails all that it has in flight on any GOAWAY (JDK-8335181), so that is between two requests.
+// After gap it is the end of any response, and after twice as long it is any moment.
+//
+// A new connection gets gap to bring a request. HAProxy holds its first requests until it has
+// our SETTINGS, and fails them if a GOAWAY comes along.
+func (h *http2Conn) sendAway(gap time.Duration) {
+	if h.leaving.Swap(true) {
+		return
+	}
+	var wait time.Duration
+	switch phase, since := h.conn.current(); {
+	case h.streams.Load() > 0: // no gap will come, and a stream that ends must not come back on this connection
+		h.queue()
+	case !h.conn.used.Load():
+		wait = gap - time.Since(h.conn.accepted)
+	case phase == idle:
+		wait = min(frames.Looping-time.Since(since), gap)
+	default:
+		wait = 2 * gap
+		time.AfterFunc(gap, func() { h.urgent.Store(true) })
+	}
+	time.AfterFunc(wait, h.advise)
 }
 
-// stop ends that goroutine. The socket must be closed first, since it may be writing.
-func (h *http2Conn) stop() {
-	close(h.stopped)
-	h.adviser.Wait()
+// noteResponseEnd is called when a response's last frame has been written. The advisory follows
+// in a write of its own: Node's client, on reading the two together, opens its next stream
+// between them and then fails it.
+func (h *http2Conn) noteResponseEnd(uint32, bool) {
+	if h.leaving.Load() && !h.out.Inserted() && (h.running.Load() == 0 || h.urgent.Load()) {
+		time.AfterFunc(time.Millisecond, h.advise)
+	}
 }
 
-// awaitTimeToLeave waits for the stop, and then gives a new connection time to be of use.
-// It returns false if the connection is closed first.
-func (h *http2Conn) awaitTimeToLeave(started time.Time) bool {
-	await := func(event <-chan struct{}, timeout <-chan time.Time) bool {
-		select {
-		case <-event:
-		case <-timeout:
-		case <-h.stopped:
-			return false
-		}
-		return true
-	}
-	s := h.conn.server
-	if !await(s.config.Draining, nil) || !await(h.used, time.After(s.config.Timers.FirstUse-time.Since(started))) {
-		return false
-	}
-	if !h.conn.late {
-		return true
-	}
-	lateUse := s.config.Timers.LateUse
-	if s.config.QuietPeriod > 0 {
-		// The quiet period must not end while a client that is still routed here is connected.
-		lateUse = min(lateUse, s.config.QuietPeriod/2)
-	}
-	if !await(s.config.Listener.Done(), time.After(lateUse)) {
-		return false
-	}
-	if h.conn.requested.Load() {
-		s.arrivals.Note() // if its client is still routed here, it has a whole quiet period to come back
-	}
-	return true
+func (h *http2Conn) advise() {
+	h.queue()
+	h.out.Flush()
 }
 
 func (h *http2Conn) Read(p []byte) (int, error) {
@@ -97,7 +85,13 @@ func (h *http2Conn) Read(p []byte) (int, error) {
 	return n, err
 }
 
-func (h *http2Conn) Write(p []byte) (int, error) { return h.out.Write(p) }
+func (h *http2Conn) Write(p []byte) (int, error) {
+	// As on HTTP/1, net/http tells nobody of a 431. Its answer is short, and so is the search.
+	if len(p) < 512 && bytes.Contains(p, []byte("<h1>HTTP Error 431</h1>")) {
+		h.conn.server.warnOfLargeHeaders()
+	}
+	return h.out.Write(p)
+}
 
 // isRetired says whether the client knows that it may open no more streams, and has had
 // time to write one that it was already opening.

@@ -51,14 +51,16 @@ func trackState(nc net.Conn, state http.ConnState) {
 	case http.StateNew:
 	case http.StateActive:
 		c.enter(busy)
-		if h, ok := nc.(*http2Conn); ok && c.http2.CompareAndSwap(nil, h) {
-			h.start()
+		if h, ok := nc.(*http2Conn); ok {
+			c.http2.Store(h)
 		}
 	case http.StateIdle:
 		c.enter(idle)
+		c.uploads.clear()
 	case http.StateHijacked:
 		c.hijack.Store(newHijack())
 		c.enter(hijacked)
+		c.uploads.clear()
 	case http.StateClosed:
 		c.finish()
 	}
@@ -105,7 +107,9 @@ func (c *Conn) noteRead(n int) bool {
 // beginHTTP1Request marks the connection busy. net/http reports no change of state
 // for a pipelined request that it had already read.
 func (c *Conn) beginHTTP1Request() {
-	if c.protected.Add(1); c.phase.load() == busy {
+	c.beginRequest()
+	c.flushing.Store(false)
+	if c.phase.load() == busy {
 		return
 	}
 	c.mu.Lock()

@@ -24,7 +24,9 @@ type Config struct {
 	Context context.Context
 	// Draining is closed when the stop begins, which is before Drain is called.
 	Draining <-chan struct{}
+	Streams  *serve.Streams
 	Log      *zap.Logger
+	Limits   *serve.LimitLog
 
 	// TLS returns the configuration for one handshake, as made by [OfferHTTP2]. Nil is no TLS.
 	TLS              func() *tls.Config
@@ -32,7 +34,7 @@ type Config struct {
 
 	ReadHeaderTimeout, ReadTimeout, IdleTimeout, WriteStallTimeout time.Duration
 	MaxHeaderBytes, MaxConnections                                 int
-	QuietPeriod, IdleGrace                                         time.Duration
+	QuietPeriod, IdleGrace, StreamGrace                            time.Duration
 
 	Timers Timers
 }
@@ -55,13 +57,9 @@ type Timers struct {
 	// hung up, before the server takes it for one that the app has dropped.
 	HalfClosed time.Duration
 
-	// FirstUse is how long a new HTTP/2 connection has to bring a request before it is
-	// advised to leave. HAProxy holds its first requests until it has our SETTINGS,
-	// and fails them if a GOAWAY comes along.
-	FirstUse time.Duration
-	// LateUse is how long an HTTP/2 connection made during the drain is used before it
-	// is advised, so that its client does not reconnect for every request.
-	LateUse time.Duration
+	// Gap is how long the advisory GOAWAY waits for a moment between two requests, or
+	// for a new connection's first. See http2Conn.sendAway.
+	Gap time.Duration
 	// Advisory is the least time that a client has to act on the advisory GOAWAY
 	// before the final one, even in a stop with no idle grace.
 	Advisory time.Duration
@@ -76,7 +74,7 @@ func DefaultTimers() Timers {
 		// A distant client's TLS handshake takes up to a second, and 10 s is the default ReadHeaderTimeout.
 		Evict:   IdleLimits{Silent: time.Second, Idle: 250 * time.Millisecond, Receiving: 10 * time.Second},
 		Headers: time.Second, HandOver: 500 * time.Millisecond, Goodbye: 5 * time.Second, HalfClosed: 5 * time.Second,
-		FirstUse: 750 * time.Millisecond, LateUse: 500 * time.Millisecond, Advisory: time.Second, Settle: frames.Settle,
+		Gap: 600 * time.Millisecond, Advisory: time.Second, Settle: frames.Settle,
 	}
 }
 
@@ -88,7 +86,7 @@ type Server struct {
 
 	open     *serve.Conns[*Conn]
 	early    atomic.Int64 // how many of the open ones were accepted before the stop
-	arrivals serve.Arrivals
+	routing  serve.Routing
 	leftOpen serve.Throttle // for the warning of a hijacked connection that was never closed
 }
 
@@ -135,6 +133,7 @@ func (s *Server) accept(accepted net.Conn) {
 	if secure, ok := accepted.(*tls.Conn); ok {
 		c.socket = secure.NetConn()
 	}
+	c.stall.Conn, c.stall.Limit, c.stall.Stalled = c.socket, s.config.WriteStallTimeout, c.dropStalled
 	if !c.late {
 		s.early.Add(1)
 	}
@@ -152,8 +151,14 @@ func (s *Server) forget(c *Conn) {
 
 func (s *Server) isDraining() bool { return event.Fired(s.config.Draining) }
 
+func (s *Server) warnOfLargeHeaders() {
+	s.config.Limits.Warn("refused a request whose headers are too large", "HTTP_MAX_HEADER_BYTES", "", zap.Int("limit", s.config.MaxHeaderBytes))
+}
+
 func (s *Server) serveHTTP1(w http.ResponseWriter, r *http.Request) {
-	From(r.Context()).beginHTTP1Request()
+	c := From(r.Context())
+	c.beginHTTP1Request()
+	defer c.flushing.Store(true)
 	if s.Crowded() && r.Header.Get("Upgrade") == "" {
 		w.Header().Set("Connection", "close")
 	}
@@ -165,8 +170,10 @@ func (s *Server) serveHTTP2(w http.ResponseWriter, r *http.Request) {
 	if c.phase.load() == closed { // no answer could be sent, so the work must not be done
 		panic(http.ErrAbortHandler)
 	}
-	c.http2.Load().markUsed()
-	c.protected.Add(1)
+	c.beginRequest()
+	running := &c.http2.Load().running
+	running.Add(1)
+	defer running.Add(-1)
 	r.TLS = c.tls
 	s.config.Handler.ServeHTTP(w, r)
 }

@@ -5,9 +5,12 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/fxgrace/fxgrace/fxhttp/internal/conns"
 )
 
 // body is a request's body as the app reads it: limited in size, and failing once the
@@ -19,9 +22,14 @@ type body struct {
 	limit    int64         // negative is none
 	call     *call         // told when the limit is passed
 
-	stopped atomic.Bool // the app may read no more
-	ended   atomic.Bool // all of it was received
-	refused atomic.Bool // the client has our answer, and may still be sending
+	// These are set if this is what the client sends, and not middleware's copy of that.
+	x    *exchange
+	conn *conns.Conn
+
+	reads   atomic.Int64 // see conns.Upload
+	stopped atomic.Bool  // the app may read no more
+	ended   atomic.Bool  // all of it was received
+	refused atomic.Bool  // the client has our answer, and may still be sending
 
 	mu       sync.Mutex // held during each read
 	limited  io.Reader
@@ -42,7 +50,11 @@ func newBody(original, request *http.Request, limit int64, c *call) *body {
 }
 
 func (b *body) Read(p []byte) (int, error) {
+	b.reads.Add(1)
 	n, err := b.read(p)
+	if b.reads.Add(1); err != nil && b.x != nil {
+		b.noteEnd(err)
+	}
 	// Middleware may have put a limit of its own below ours, and that one is for it to answer.
 	if over, ok := errors.AsType[*http.MaxBytesError](err); ok && over.Limit == b.limit {
 		b.call.refuseBody()
@@ -75,6 +87,43 @@ func (b *body) Close() error {
 		defer b.mu.Unlock()
 	}
 	return b.original.Body.Close()
+}
+
+// watch has a drain look after the body that x's client sends.
+func (b *body) watch(x *exchange) {
+	if b.incomplete() {
+		b.x, b.conn = x, conns.From(x.request.Context())
+		b.conn.NoteUpload(b)
+	}
+}
+
+func (b *body) unwatch() {
+	if b != nil {
+		b.conn.NoteUploadEnd(b)
+	}
+}
+
+func (b *body) noteEnd(err error) {
+	b.unwatch()
+	if errors.Is(err, os.ErrDeadlineExceeded) && !b.stopped.Load() && !b.x.response.ownReadDeadline.Load() {
+		ctx, about := b.x.innermost()
+		if !about.policy.Stream {
+			b.x.logLimit(ctx, about, "gave up on a request whose body came too slowly", "HTTP_READ_TIMEOUT")
+		}
+	}
+}
+
+// Reads is for [conns.Upload].
+func (b *body) Reads() int64 { return b.reads.Load() }
+
+// GiveUp answers 503 if the app is waiting for the body, since it would most likely call
+// the failure a 400. If net/http is, the app has an answer of its own.
+func (b *body) GiveUp() {
+	ctx, about := b.x.innermost()
+	b.x.logLimit(ctx, about, "the stop gave up on a client that never finished its request", "")
+	if b.ended.Store(true); b.Reads()%2 == 1 {
+		b.x.interrupt(ShuttingDown)
+	}
 }
 
 // incomplete says whether the client may have more to send.

@@ -9,7 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/fxgrace/fxgrace/fxhttp/internal/conns"
+	"go.uber.org/zap"
+
 	"github.com/fxgrace/fxgrace/internal/usercode"
 )
 
@@ -29,19 +30,20 @@ type call struct {
 	ctx       callContext
 	body      *body      // nil if the request has none
 	timer     *callTimer // nil if the route has no timeout
-	unwatch   func()     // nil unless the route is a stream
 
 	reported atomic.Bool // the admission has had its Report
 	returned atomic.Bool // the handler has run, and no longer changes request
 	cut      bool        // middleware must be unwound, since its response is broken
 
 	// exchange.mu guards these.
-	begun    bool          // middleware has the status, so it can no longer be replaced
-	status   int16         // what the handler gave WriteHeader, or zero
-	held     heldHeader    // the headers as they were then
-	timeLeft time.Duration // to the deadline, when the call began to write
-	answer   *Answer       // ours, for deliver to send through the middleware
-	err      error         // why the handler can no longer write, if the response's err does not say
+	begun  bool       // middleware has the status, so it can no longer be replaced
+	status int16      // what the handler gave WriteHeader, or zero
+	held   heldHeader // the headers as they were then
+	clock  clock
+	again  *time.Timer // takes the place of timer once that has fired
+	stream *stream     // nil unless the request is one
+	answer *Answer     // ours, for deliver to send through the middleware
+	err    error       // why the handler can no longer write, if the response's err does not say
 }
 
 // bind makes this the call of p's handler. It needs mu if the exchange is running.
@@ -49,9 +51,6 @@ func (c *call) bind(w http.ResponseWriter, r *http.Request, p *Policy, a Admissi
 	c.writer = writer{x: c.x, layer: c, next: w, ctx: &c.ctx}
 	c.subject, c.admission = subject{p, r.URL.Path}, a
 	c.ctx.parent, c.ctx.x = r.Context(), c.x
-	if p.Stream && a != nil {
-		c.ctx.parent, c.unwatch = c.x.guard.config.Streams.Watch(r.Context(), c.x.guard.config.Timers.Finish, c.hangUp)
-	}
 	c.request, c.inherited = *r.WithContext(&c.ctx), r.MultipartForm
 	if c.body = newBody(r, &c.request, p.MaxBodyBytes, c); c.body != nil {
 		c.request.Body = c.body
@@ -61,6 +60,9 @@ func (c *call) bind(w http.ResponseWriter, r *http.Request, p *Policy, a Admissi
 // serve runs the handler, or sends the refusal if there is one.
 func (c *call) serve(refusal *Answer) {
 	if refusal != nil {
+		if refusal == TooLarge {
+			c.logTooLarge()
+		}
 		c.fail(refusal)
 		c.deliver()
 	} else {
@@ -74,21 +76,16 @@ func (c *call) serve(refusal *Answer) {
 
 func (c *call) applyLimits() {
 	x, p, config := c.x, c.policy, &c.x.guard.config
-	if p.Stream && !x.nested {
-		conns.From(x.request.Context()).NoteStream()
-	}
-	switch {
-	case c.body == nil:
-	case p.Stream:
-		_ = c.SetReadDeadline(time.Time{})
-	case p.ReadTimeout > 0:
+	if c.body != nil && p.ReadTimeout > 0 {
 		_ = c.SetReadDeadline(time.Now().Add(p.ReadTimeout + config.Timers.Finish)) // the 504 comes first
 	}
 	if p.Timeout > 0 {
-		c.ctx.deadline = time.Now().Add(p.Timeout)
-		c.timer = x.guard.timers.start(p.Timeout, c)
+		c.startClock()
 	} else if config.WriteStallTimeout > 0 {
 		x.response.untimed.Store(true)
+	}
+	if p.Stream {
+		x.locked(func() { c.beginStreamLocked(c.admission) })
 	}
 }
 
@@ -98,27 +95,34 @@ func (c *call) finish(crash error) {
 	defer c.cleanUp()
 	c.returned.Store(true)
 	x.guard.timers.stop(c.timer)
-	expired := c.ctx.timeLeft() <= 0
+	x.mu.Lock()
+	expired, stream := c.timeLeftLocked() <= 0, c.stream
+	if c.again != nil {
+		c.again.Stop()
+	}
+	x.mu.Unlock()
 	switch {
 	case expired:
-		c.report(TimedOut)
+		c.report(Failed)
 	case c.ctx.parent.Err() != nil:
 		c.report(ClientLeft)
 	case c.gaveServerError():
-		c.report(TimedOut)
+		c.report(Failed)
 	default:
 		c.report(Answered)
 	}
-	if crash != nil {
+	stopped := x.cancelledByStop(c.ctx.parent) || stream.isOver()
+	// httputil.ReverseProxy aborts when it is cancelled. Events can end anywhere, since clients drop half of one.
+	if endsEvents := stopped && stream != nil && stream.events && errors.Is(crash, http.ErrAbortHandler); crash != nil && !endsEvents {
 		c.crashed(crash)
 	}
 	if expired {
 		c.timeOut(true)
 	}
-	if x.cancelledByStop(c.ctx.parent) && c.gaveUp() {
+	if stopped && c.gaveUp() {
 		c.fail(ShuttingDown)
 	}
-	if limit := x.guard.config.ReadTimeout; c.policy.Stream && limit > 0 && x.isHTTP1() && x.upload.incomplete() && !x.response.unfollowed.Load() {
+	if limit := x.guard.config.ReadTimeout; stream != nil && limit > 0 && x.isHTTP1() && x.upload.incomplete() && !x.response.unfollowed.Load() {
 		// net/http reads the rest of the body after us, and must not wait for it for ever.
 		_ = c.SetReadDeadline(time.Now().Add(limit))
 	}
@@ -156,7 +160,7 @@ func (c *call) gaveUp() bool {
 	c.x.mu.Lock()
 	defer c.x.mu.Unlock()
 	if c.begun {
-		return !c.policy.Stream && c.ctx.checked.Load()
+		return c.stream == nil && c.ctx.checked.Load()
 	}
 	return c.status == 0 && c.x.response.hijacked == nil
 }
@@ -204,26 +208,28 @@ func (c *call) deliver() {
 func (c *call) cleanUp() {
 	c.ctx.stop()
 	removeUploads(&c.request, c.inherited)
-	c.x.releaseAfterHijack(c.admission, c.unwatch)
-}
-
-// hangUp ends a stream that has ignored the end of its grace.
-func (c *call) hangUp() {
-	c.x.locked(func() {
-		if c.err == nil || c.x.response.hijacked != nil {
-			c.x.response.interruptLocked(ShuttingDown)
-		}
-	})
-	c.x.settleIfInterrupted()
+	c.x.mu.Lock()
+	s := c.stream
+	c.x.mu.Unlock()
+	if s != nil {
+		c.x.releaseAfterHijack(s.admission, s.end)
+	} else {
+		c.x.releaseAfterHijack(c.admission, nil)
+	}
 }
 
 // refuseBody answers 413 if it still can. The handler would most likely call it a 400 or a 500.
 func (c *call) refuseBody() {
+	c.logTooLarge()
 	c.x.locked(func() {
 		if c.err == nil && !c.begun && !c.x.response.begun && c.x.response.hijacked == nil {
 			c.x.response.interruptLocked(TooLarge)
 		}
 	})
+}
+
+func (c *call) logTooLarge() {
+	c.x.logLimit(c.ctx.parent, c.subject, "refused a request whose body is too large", c.policy.BodySetting, zap.Int64("limit", c.policy.MaxBodyBytes))
 }
 
 // sharePattern shows middleware, in its request r, the pattern that a mounted router

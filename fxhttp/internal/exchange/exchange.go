@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxhttp/internal/conns"
@@ -41,6 +40,7 @@ type exchange struct {
 	exited  atomic.Bool // the handler called runtime.Goexit, which the call has answered
 
 	mu       sync.Mutex
+	turn     *serve.Turn // nil until it is asked for
 	response response
 	call     call
 }
@@ -54,6 +54,9 @@ func (g *Guard) newExchange(w http.ResponseWriter, r *http.Request, p *Policy) *
 
 // serve returns when the response is settled. If detach is set, that may be before the handler returns.
 func (x *exchange) serve(detach bool) {
+	if !x.isHTTP1() && x.outer == nil { // on HTTP/1 net/http may go on to read the body
+		defer x.upload.unwatch()
+	}
 	if detach {
 		x.settled = serve.NewSignal()
 		go x.run()
@@ -233,13 +236,18 @@ func (x *exchange) innermost() (context.Context, subject) {
 	return x.request.Context(), x.subject
 }
 
-// log writes a record about the request, with the trace ID and the app's own fields from ctx.
-func (x *exchange) log(ctx context.Context, about subject, level zapcore.Level, message string, fields ...zap.Field) {
-	x.guard.config.Log.Log(level, message, append(fields, zap.String("route", about.policy.Endpoint.Name),
-		zap.String("method", x.request.Method), zap.String("path", about.path), fxdrain.LogContext(ctx))...)
+// fields describes the request, with the trace ID and the app's own fields from ctx.
+func (x *exchange) fields(ctx context.Context, about subject, more ...zap.Field) []zap.Field {
+	return append(more, zap.String("route", about.policy.Endpoint.Name),
+		zap.String("method", x.request.Method), zap.String("path", about.path), fxdrain.LogContext(ctx))
+}
+
+// logLimit says that the limit which setting changes has refused or ended the request.
+func (x *exchange) logLimit(ctx context.Context, about subject, message, setting string, fields ...zap.Field) {
+	x.guard.config.Limits.Warn(message, setting, about.policy.Endpoint.Name, x.fields(ctx, about, fields...)...)
 }
 
 // logFailure logs an error, with its stack if it is a crash.
 func (x *exchange) logFailure(ctx context.Context, about subject, message string, err error) {
-	x.log(ctx, about, zap.ErrorLevel, message, zap.Error(redact.Error(err)), usercode.Stack(err))
+	x.guard.config.Log.Error(message, x.fields(ctx, about, zap.Error(redact.Error(err)), usercode.Stack(err))...)
 }

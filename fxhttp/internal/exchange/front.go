@@ -22,6 +22,7 @@ func newFront(x *exchange, a Admission) *front {
 	f.request = *x.request.WithContext(&f.ctx)
 	if x.upload = newBody(x.request, &f.request, -1, nil); x.upload != nil {
 		f.request.Body = x.upload
+		x.upload.watch(x)
 	}
 	return f
 }

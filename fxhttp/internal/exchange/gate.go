@@ -7,7 +7,6 @@ import (
 	"net"
 	"net/http"
 	"slices"
-	"strings"
 )
 
 // This file makes a call the layer behind the handler's writer: a gate that is
@@ -40,51 +39,63 @@ func (c *call) hasStatus() bool {
 
 func (c *call) acquire(begin bool) error {
 	c.x.mu.Lock()
-	err := cmp.Or(c.err, c.x.response.writableLocked())
-	if err == nil && !c.begun {
-		// The context's timer may be ahead of ours, and what a handler says on seeing it is no answer.
-		if c.timeLeft = c.ctx.timeLeft(); c.timeLeft <= 0 {
-			err = http.ErrHandlerTimeout
+	begun, status := c.begun, c.status
+	c.x.mu.Unlock()
+	if begin && !begun && status < http.StatusMultipleChoices && isEventStream(c.next.Header()) {
+		if err := c.becomeStream(true); err != nil {
+			return err
 		}
 	}
+
+	c.x.mu.Lock()
+	err := c.writableLocked()
 	first := err == nil && begin && !c.begun
 	if first {
 		c.begun = true
 		c.ctx.checked.Store(false)
 	}
-	status := c.status
+	if soft := c.hasDefaultTimeoutLocked(); err == nil && begin && (first || soft) {
+		c.clock.moved, c.clock.writing = now(), soft
+	}
 	c.x.mu.Unlock()
 
 	if first && status != 0 { // otherwise middleware gets the Write alone, and may sniff its type
 		c.held.writeHeader(c.next, int(status))
 	}
-	if first && isEventStream(c.next.Header()) {
-		c.report(Answered)
+	return err
+}
+
+// writableLocked returns why the handler may not write. One that has seen its deadline
+// pass may be ahead of our timer, and what it says then is no answer.
+func (c *call) writableLocked() error {
+	err := cmp.Or(c.err, c.x.response.writableLocked())
+	if err == nil && !c.begun && (c.clock.expired || c.policy.HardTimeout && c.timeLeftLocked() <= 0) {
+		return http.ErrHandlerTimeout
 	}
 	return err
 }
 
-// release has nothing to give back: no other goroutine uses the middleware's writer.
-func (c *call) release() {}
+func (c *call) hasDefaultTimeoutLocked() bool {
+	return c.clock.due != 0 && !c.policy.HardTimeout && !c.clock.expired
+}
+
+// release has only the clock to move: no other goroutine uses the middleware's writer.
+func (c *call) release() {
+	c.x.mu.Lock()
+	defer c.x.mu.Unlock()
+	if c.clock.writing {
+		c.clock.moved, c.clock.writing = now(), false
+	}
+}
 
 func (c *call) hijack() (net.Conn, *bufio.ReadWriter, error) {
+	if err := c.becomeStream(false); err != nil {
+		return nil, nil, err
+	}
 	if err := c.acquire(c.hasStatus()); err != nil {
 		return nil, nil, err
 	}
-	conn, buffered, err := http.NewResponseController(c.next).Hijack()
-	if err == nil {
-		c.report(Answered)
-	}
-	return conn, buffered, err
-}
-
-func isEventStream(h http.Header) bool {
-	types := h["Content-Type"]
-	if len(types) == 0 {
-		return false
-	}
-	mediaType, _, _ := strings.Cut(types[0], ";")
-	return strings.EqualFold(strings.TrimSpace(mediaType), "text/event-stream")
+	return http.NewResponseController(c.next).Hijack()
 }
 
 // heldHeader is the headers as they were at a WriteHeader that is being held back. Under

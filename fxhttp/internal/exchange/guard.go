@@ -1,7 +1,6 @@
 package exchange
 
 import (
-	"context"
 	"net/http"
 	"time"
 
@@ -13,7 +12,8 @@ import (
 
 // Config is what the exchanges of one server share.
 type Config struct {
-	Log *zap.Logger
+	Log    *zap.Logger
+	Limits *serve.LimitLog
 	// Draining is closed when the stop begins. HTTP/1 responses then carry "Connection: close".
 	Draining  <-chan struct{}
 	Streams   *serve.Streams
@@ -21,7 +21,7 @@ type Config struct {
 	// HasMiddleware says that a route's writer is never net/http's own.
 	HasMiddleware bool
 	// ReadTimeout is the server's, which net/http enforces. WriteStallTimeout bounds each
-	// write on a route that has no timeout. Either is off if it is negative.
+	// write on a route that has no timeout of its own. Either is off if it is negative.
 	ReadTimeout, WriteStallTimeout time.Duration
 
 	Timers Timers
@@ -51,11 +51,14 @@ type Policy struct {
 	Endpoint *serve.Endpoint
 	Handler  http.Handler
 
-	Timeout      time.Duration // off unless positive
-	MaxBodyBytes int64         // off if negative
+	Timeout time.Duration // off unless positive
+	// HardTimeout says that Timeout is the route's own, which holds for streams and downloads too.
+	HardTimeout  bool
+	MaxBodyBytes int64  // off if negative
+	BodySetting  string // what changes MaxBodyBytes, for the log
 	// ReadTimeout replaces the server's if it is positive. A stream has neither.
 	ReadTimeout time.Duration
-	// Stream says that the handler has no end of its own, so a stop ends it after a grace.
+	// Stream says that each request is a stream from its beginning.
 	Stream bool
 }
 
@@ -64,9 +67,9 @@ type Outcome int
 
 // The outcomes.
 const (
-	Answered   Outcome = iota // with any status, a panic, or the beginning of a stream
+	Answered   Outcome = iota // with any other status, a panic, or the beginning of a stream or a download
 	ClientLeft                // before the handler returned
-	TimedOut                  // by the policy's timeout
+	Failed                    // by its timeout, or with a 5xx of the handler's
 )
 
 // Admission is what a request holds of the server's limits. Each method is called once, on any goroutine.
@@ -124,6 +127,8 @@ func (g *Guard) route(w http.ResponseWriter, r *http.Request, p *Policy, a Admis
 	x.call.bind(x.response.forHandler(), r, p, a)
 	if x.upload = x.call.body; outer != nil {
 		x.upload = outer.upload
+	} else if !x.nested {
+		x.upload.watch(x)
 	}
 	defer x.call.sharePattern(r)
 	// Middleware's writer, like HTTP/2's, may hold back the end of a 504 until we return.
@@ -139,11 +144,3 @@ func (g *Guard) frontOf(r *http.Request) *exchange {
 }
 
 func (g *Guard) isDraining() bool { return event.Fired(g.config.Draining) }
-
-// Draining returns [Config.Draining] for the context of a request, and nil for any other.
-func Draining(ctx context.Context) <-chan struct{} {
-	if x := from(ctx); x != nil {
-		return x.guard.config.Draining
-	}
-	return nil
-}

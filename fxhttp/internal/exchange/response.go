@@ -40,9 +40,10 @@ type response struct {
 	answered int16 // the status of our own answer, once that is sent
 	aborted  bool  // the response must end in an error that the client sees
 
-	unfollowed  atomic.Bool // the connection is hijacked, and nobody waits for its end yet
-	untimed     atomic.Bool // the route has no timeout, so a client that stalls needs another limit
-	ownDeadline atomic.Bool // the app has set a write deadline
+	unfollowed      atomic.Bool // the connection is hijacked, and nobody waits for its end yet
+	untimed         atomic.Bool // the call has no timeout, so a client that stalls needs another limit
+	ownDeadline     atomic.Bool // the app has set a write deadline
+	ownReadDeadline atomic.Bool // or one for reads
 }
 
 func (r *response) headerMap() http.Header {
@@ -264,7 +265,11 @@ func (r *response) interruptLocked(answer *Answer) {
 // stopReadsLocked fails the handler's reads of the body, and wakes one that is waiting
 // for the client. It says whether there was one, since that spoils an HTTP/1 connection.
 func (r *response) stopReadsLocked() (wasReading bool) {
-	if wasReading = r.x.call.body.stop(); wasReading {
+	wasReading = r.x.call.body.stop()
+	if r.x.front != nil && r.x.upload != nil && r.x.upload.Reads()%2 == 1 { // perhaps it is middleware that reads
+		wasReading = r.x.upload.stop() || wasReading
+	}
+	if wasReading {
 		_ = r.x.control().SetReadDeadline(longAgo)
 	}
 	return wasReading

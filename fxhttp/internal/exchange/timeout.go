@@ -1,6 +1,7 @@
 package exchange
 
 import (
+	"math"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -8,28 +9,98 @@ import (
 	"go.uber.org/zap"
 )
 
-// timeOut ends a call whose deadline has passed, with a 504 or a cut. Both the timer and the
+// clock is a call's timeout. exchange.mu guards it once the handler runs.
+//
+// A route's own timeout is a deadline. The server's default one is only for a handler that
+// hangs: each write of the response moves it on, and it ends if the request becomes a stream.
+type clock struct {
+	due     time.Duration // since epoch; zero is never
+	moved   time.Duration // when the response began, and under the default when a write last began or ended
+	writing bool          // a write is under way, under the default
+	expired bool          // nothing moves it any more
+}
+
+// epoch lets a clock keep its times in one word, and read only the monotonic clock.
+var epoch = time.Now()
+
+func now() time.Duration { return time.Since(epoch) }
+
+func (c *call) startClock() {
+	p := c.policy
+	if c.clock.due = now() + p.Timeout; p.HardTimeout {
+		c.ctx.deadline = time.Now().Add(p.Timeout)
+	}
+	c.timer = c.x.guard.timers.start(p.Timeout, c)
+}
+
+// timeLeftLocked returns how long the call may go on if nothing more happens.
+func (c *call) timeLeftLocked() time.Duration {
+	due, stall := c.clock.due, c.x.guard.config.WriteStallTimeout
+	switch {
+	case c.clock.expired:
+		return 0
+	case due == 0:
+		return math.MaxInt64
+	case c.policy.HardTimeout || !c.begun:
+	case !c.clock.writing:
+		due = c.clock.moved + c.policy.Timeout
+	case stall > 0:
+		due = c.clock.moved + stall
+	default: // a client may stall for ever
+		return c.policy.Timeout
+	}
+	return due - now()
+}
+
+// onTimer times the call out, or waits again if its time has been moved on.
+func (c *call) onTimer() {
+	c.x.mu.Lock()
+	left := c.timeLeftLocked()
+	switch {
+	case c.returned.Load(), left == math.MaxInt64:
+	case left > 0:
+		c.again = time.AfterFunc(min(left, c.policy.Timeout), c.onTimer)
+	default:
+		c.clock.expired = true
+	}
+	expired := c.clock.expired
+	c.x.mu.Unlock()
+	if expired {
+		c.timeOut(false)
+	} else if !c.returned.Load() {
+		c.report(Answered) // how long a download lasts is no latency
+	}
+}
+
+// timeOut ends a call whose time has run out, with a 504 or a cut. Both the timer and the
 // returning handler call it, and the first one acts. It leaves a hijacked connection alone.
 //
-// A response that began less than Timers.Finish ago is probably about to end, so it gets the
-// rest of that time, unless its handler has returned and may have stopped short.
+// A response that began less than Timers.Finish before its deadline is probably about to end,
+// so it gets the rest of that time, unless its handler has returned and may have stopped short.
 func (c *call) timeOut(returned bool) {
-	// The handler must see DeadlineExceeded, not the hang-up of a client that has its 504.
-	<-c.ctx.live().Done()
+	c.ctx.expire() // first, or the handler could see the hang-up of a client that has its 504
 	var grace time.Duration
-	x, ended := c.x, false
+	x, ended, message, setting := c.x, false, "request timed out", "HTTP_REQUEST_TIMEOUT"
 	x.locked(func() {
 		if c.err != nil || x.response.writableLocked() != nil {
 			return
 		}
 		if c.begun && (!returned || !c.ctx.checked.Load()) {
-			sinceBegun := c.timeLeft - c.ctx.timeLeft()
-			grace = x.guard.config.Timers.Finish - sinceBegun
+			grace = x.guard.config.Timers.Finish - (now() - c.clock.moved)
 		}
-		if ended = grace <= 0; ended {
-			c.policy.Endpoint.TimedOut.Add(1)
-			x.response.interruptLocked(Timeout)
+		if ended = grace <= 0; !ended {
+			return
 		}
+		if c.begun {
+			message = "cut a response at its timeout"
+		}
+		if c.policy.HardTimeout {
+			setting = "Route.Timeout"
+		} else if c.clock.writing {
+			message, setting = stalledMessage, stalledSetting
+		}
+		c.policy.Endpoint.TimedOut.Add(1)
+		x.response.interruptLocked(Timeout)
 	})
 	switch {
 	case returned:
@@ -39,9 +110,11 @@ func (c *call) timeOut(returned bool) {
 		x.settleIfInterrupted()
 	}
 	if ended {
-		x.log(c.ctx.parent, c.subject, zap.WarnLevel, "request timed out", zap.Duration("timeout", c.policy.Timeout))
+		x.logLimit(c.ctx.parent, c.subject, message, setting, zap.Duration("timeout", c.policy.Timeout))
 	}
 }
+
+const stalledMessage, stalledSetting = "cut a response that its client had stopped reading", "HTTP_WRITE_STALL_TIMEOUT"
 
 // callTimer times out the call that holds it.
 type callTimer struct {
@@ -53,7 +126,7 @@ type callTimer struct {
 // than adding one to the runtime's heap.
 type timerPool struct{ pool sync.Pool }
 
-// start calls c.timeOut after d. The timer may do so before start returns.
+// start calls c.onTimer after d. The timer may do so before start returns.
 func (p *timerPool) start(d time.Duration, c *call) *callTimer {
 	if t, ok := p.pool.Get().(*callTimer); ok {
 		t.call.Store(c)
@@ -62,7 +135,7 @@ func (p *timerPool) start(d time.Duration, c *call) *callTimer {
 	}
 	t := new(callTimer)
 	t.call.Store(c)
-	t.timer = time.AfterFunc(d, func() { t.call.Load().timeOut(false) })
+	t.timer = time.AfterFunc(d, func() { t.call.Load().onTimer() })
 	return t
 }
 

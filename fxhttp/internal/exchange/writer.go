@@ -3,11 +3,14 @@ package exchange
 import (
 	"bufio"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
+	"math"
 	"net"
 	"net/http"
+	"os"
 	"sync"
 	"time"
 )
@@ -65,7 +68,7 @@ func (w *writer) WriteHeader(status int) {
 func isInformational(status int) bool { return status < 200 && status != http.StatusSwitchingProtocols }
 
 func (w *writer) Write(p []byte) (written int, err error) {
-	for len(p) > maxWrite && w.x.response.limitsStalls() {
+	for len(p) > maxWrite && w.inParts() {
 		n, err := w.Write(p[:maxWrite])
 		if written += n; err != nil {
 			return written, err
@@ -75,33 +78,48 @@ func (w *writer) Write(p []byte) (written int, err error) {
 	if err := w.layer.acquire(true); err != nil {
 		return written, err
 	}
-	defer w.layer.release()
+	defer w.release(&err)
 	n, err := w.next.Write(p)
 	return written + n, err
 }
 
-func (w *writer) WriteString(s string) (int, error) {
+// inParts says whether a long write must be split, so that a slow client is not taken for a stalled one.
+func (w *writer) inParts() bool {
+	return w.x.response.limitsStalls() || w.layer == &w.x.call && !w.x.call.policy.HardTimeout
+}
+
+// release ends a write, and logs it if it failed by WriteStallTimeout.
+func (w *writer) release(err *error) {
+	w.layer.release()
+	if r := &w.x.response; *err != nil && w.layer == r && r.limitsStalls() && errors.Is(*err, os.ErrDeadlineExceeded) && r.whileOpen(func() error { return nil }) == nil {
+		ctx, about := w.x.innermost()
+		w.x.logLimit(ctx, about, stalledMessage, stalledSetting)
+	}
+}
+
+func (w *writer) WriteString(s string) (n int, err error) {
 	if len(s) > maxWrite {
 		return w.Write([]byte(s))
 	}
 	if err := w.layer.acquire(true); err != nil {
 		return 0, err
 	}
-	defer w.layer.release()
+	defer w.release(&err)
 	return io.WriteString(w.next, s)
 }
 
 func (w *writer) Flush() { _ = w.FlushError() }
 
-func (w *writer) FlushError() error {
+func (w *writer) FlushError() (err error) {
 	if err := w.layer.acquire(true); err != nil {
 		return err
 	}
-	defer w.layer.release()
+	defer w.release(&err)
 	return http.NewResponseController(w.next).Flush()
 }
 
 func (w *writer) SetReadDeadline(t time.Time) error {
+	w.x.response.ownReadDeadline.Store(true)
 	return w.x.response.whileOpen(func() error { return w.x.control().SetReadDeadline(t) })
 }
 
@@ -146,6 +164,26 @@ func (w http1Writer) ReadFrom(src io.Reader) (int64, error) {
 		defer copyBuffers.Put(buf)
 		return io.CopyBuffer(w.writer, src, buf[:])
 	}
+	if !w.inParts() {
+		return w.sendFile(direct, src)
+	}
+	// The kernel gets a file only through one LimitedReader, so each part replaces the caller's.
+	rest, ok := src.(*io.LimitedReader)
+	if !ok {
+		rest = &io.LimitedReader{R: src, N: math.MaxInt64}
+	}
+	for sent := int64(0); ; {
+		n, err := w.sendFile(direct, &io.LimitedReader{R: rest.R, N: min(rest.N, maxSendFile)})
+		if sent, rest.N = sent+n, rest.N-n; err != nil || n < maxSendFile {
+			return sent, err
+		}
+	}
+}
+
+// maxSendFile is maxWrite for a file. It is larger, since few calls are the point of sendfile.
+const maxSendFile = 512 << 10
+
+func (w http1Writer) sendFile(direct io.ReaderFrom, src io.Reader) (int64, error) {
 	if err := w.layer.acquire(true); err != nil {
 		return 0, err
 	}
