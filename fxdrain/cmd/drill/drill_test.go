@@ -42,6 +42,7 @@ func TestDrill(t *testing.T) {
 		"sends the chosen signal":       p.sendsTheChosenSignal,
 		"finds the host":                p.findsTheHost,
 		"ignores a last-moment flip":    p.ignoresALastMomentFlip,
+		"sees fxhttp send away once":    p.seesFxhttpSendAwayOnce,
 		"flags clients sent in circles": p.flagsClientsSentInCircles,
 		"spares a service that rotates": p.sparesAServiceThatRotates,
 		"holds a stream that is silent": p.holdsASilentStream,

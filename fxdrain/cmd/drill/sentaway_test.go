@@ -23,6 +23,17 @@ func TestALongerLagExcusesMoreReconnections(t *testing.T) {
 	}
 }
 
+func (p programs) seesFxhttpSendAwayOnce(t *testing.T) {
+	rep := p.json(t, 0, "-protocol", "http2", "-lag", "200ms", "-think", "20ms", "-clients", "8", "-idle", "0", "-request", "POST /orders", "-stream", "/feed", "-streams", "5",
+		"--", "env", "DRAIN_DELAY=2s", "HTTP_UNENCRYPTED_HTTP2=true", "HTTP_STREAM_GRACE=2s", p.graceful)
+	if s, c := rep.SentAway.Streams, rep.SentAway.Connections; s.Clients != 5 || s.Most != 1 || c.Clients != 2 || c.Most != 1 {
+		t.Error("want five streams and two connections, each sent away once")
+	}
+	if first := rep.Rounds[0].FirstSentAwayMs; first == nil || *first < 2000 {
+		t.Error("want nobody sent away during the delay")
+	}
+}
+
 // The eager service sends clients away from the signal on, and again whenever they come back.
 func (p programs) flagsClientsSentInCircles(t *testing.T) {
 	t.Run("streams", func(t *testing.T) {
