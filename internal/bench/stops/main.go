@@ -16,6 +16,7 @@ import (
 	"fmt"
 	"log"
 	"os"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -73,7 +74,8 @@ func main() {
 	flag.IntVar(&b.rounds, "rounds", 10, "peers: stops of each server in each comparison")
 	flag.IntVar(&b.deploys, "deploys", 30, "clients: stops of each server under each client")
 	flag.IntVar(&b.stops, "stops", 1000, "thousand: stops on each protocol")
-	flag.IntVar(&b.sideBySide, "side-by-side", 16, "thousand: how many stops run at once")
+	// A stop mostly waits, and eight of them fill a core. More would only slow each other.
+	flag.IntVar(&b.sideBySide, "side-by-side", 8*runtime.NumCPU(), "thousand: how many stops run at once")
 	flag.Parse()
 	names := flag.Args()
 	if len(names) == 0 {
