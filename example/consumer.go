@@ -1,9 +1,7 @@
 package main
 
 import (
-	"bytes"
 	"context"
-	"errors"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -30,10 +28,7 @@ func newEventStream() fxqueue.Stream {
 
 func newOrderConsumer(s *store) fxqueue.Consumer {
 	handle := func(ctx context.Context, m *fxqueue.Message) error {
-		o, err := readOrder(bytes.NewReader(m.Data))
-		if err == nil && !validID.MatchString(o.ID) {
-			err = errors.New("id must be 1 to 64 letters, digits, dashes or underscores")
-		}
+		o, err := readOrderWithID(m.Data)
 		if err != nil {
 			return fxqueue.Permanent(err) // no retry can mend it: it becomes a dead letter
 		}

@@ -44,7 +44,7 @@ func main() {
 func service(cfg config) fx.Option {
 	return fx.Options(
 		fxdrain.Module, fxfatal.Module, fxhealth.Module, fxhttp.Module, fxhttp.Admin, fxqueue.Module, outbox.Module,
-		metrics, tracing, caching(cfg), embeddedBroker(cfg), operatorRoutes(cfg),
+		metrics, tracing, imports, caching(cfg), embeddedBroker(cfg), operatorRoutes(cfg),
 		fx.Supply(cfg),
 		fx.Provide(
 			openDatabase,

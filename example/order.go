@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -49,4 +50,13 @@ func readOrder(r io.Reader) (order, error) {
 		return o, errors.New("quantity must be from 1 to 1000")
 	}
 	return o, nil
+}
+
+// readOrderWithID is for an order from another system, which has chosen its id.
+func readOrderWithID(data []byte) (order, error) {
+	o, err := readOrder(bytes.NewReader(data))
+	if err == nil && !validID.MatchString(o.ID) {
+		err = errors.New("id must be 1 to 64 letters, digits, dashes or underscores")
+	}
+	return o, err
 }

@@ -160,6 +160,15 @@ func TestBadRequestsAreExplained(t *testing.T) {
 			t.Errorf("%.40s: got %s, want %s", body, got, want)
 		}
 	}
+	for file, want := range map[string]string{
+		"\n": "an order on each line",
+		`{"id":"1","item":"tea","quantity":1}` + "\r\n\r\n" + `{"item":"tea","quantity":1}`: `400 {"error":"invalid_import","message":"line 3: id must be`,
+		strings.Repeat(" ", 600_000): `413 {"error":"payload_too_large"`,
+	} {
+		if got := call(a.api+"/imports", file); !strings.Contains(got, want) {
+			t.Errorf("%.40s: got %s, want %s", file, got, want)
+		}
+	}
 	a.await(a.api+"/orders/unknown", `404 {"error":"order_not_found"}`)
 }
 

@@ -30,6 +30,7 @@ func TestExample(t *testing.T) {
 	bin := testkit.Build(t, "../../example")
 	for name, test := range map[string]func(*testing.T, string){
 		"loses nothing to SIGTERM under load": testStopUnderLoad,
+		"resumes an import after a deploy":    testImport,
 		"passes the drill":                    testDrill,
 		"on the real stack":                   testRealStack,
 		"checks its own health":               testHealthcheck,
@@ -235,6 +236,29 @@ func testStopUnderLoad(t *testing.T, bin string) {
 	traffic.allStoredOnce(r.api)
 	r.Signal(syscall.SIGINT)
 	r.exitsCleanly()
+}
+
+func testImport(t *testing.T, bin string) {
+	r := startReplica(t, bin, "DATA_DIR="+t.TempDir(), "DRAIN_DELAY=0s")
+	const lines = 500
+	var file strings.Builder
+	for i := range lines {
+		fmt.Fprintf(&file, `{"id":"line-%d","item":"tea","quantity":1}`+"\n", i+1)
+	}
+	if answer := post(r.api+"/imports", file.String()); answer != "202 " {
+		t.Fatal(answer)
+	}
+	stored := func(line int) {
+		testkit.Until(t, fmt.Sprint("line ", line, " is stored"), func() bool { return strings.HasPrefix(get(fmt.Sprint(r.api, "/orders/line-", line)), "200") })
+	}
+	stored(3)
+	r.Signal(syscall.SIGTERM)
+	r.exitsCleanly()
+	r.start()
+	stored(lines)
+	if got, want := get(r.api+"/reports"), fmt.Sprintf(`200 {"orders":%d,"quantity":%[1]d,"deliveries":%[1]d}`, lines); got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
 }
 
 func testHealthcheck(t *testing.T, bin string) {
