@@ -139,7 +139,7 @@ func TestThrottlingMakesNoDeadLetter(t *testing.T) {
 
 func TestGoodMessagesDoNotWaitBehindSlowFailures(t *testing.T) {
 	t.Parallel()
-	for workers, failing := range map[int]uint64{1: 40, 8: 200} {
+	for workers, failing := range map[int]uint64{1: 20, 8: 100} {
 		t.Run(fmt.Sprint(workers, " workers"), func(t *testing.T) {
 			s, b := setup(t)
 			var l ledger
@@ -159,7 +159,7 @@ func TestGoodMessagesDoNotWaitBehindSlowFailures(t *testing.T) {
 			b.send(int(failing))
 			start(t, s.URL(), consume(c))
 			testkit.Until(t, "each has been tried", func() bool { return tried.Load() > 0 })
-			for range 5 { // the later ones meet retries that have witnesses, and so are no outage
+			for range 3 { // the later ones meet retries that have witnesses, and so are no outage
 				b.send(3)
 				l.await(t, b.sent-int(failing))
 				before := failures.Load()

@@ -61,13 +61,12 @@ func (p *puppet) consumer() fxqueue.Consumer {
 }
 
 // resumes waits for the next run, and checks its progress.
-func (p *puppet) resumes(want string) *fxqueue.Message {
+func (p *puppet) resumes(want string) {
 	p.t.Helper()
 	m := testkit.Receive(p.t, p.began)
 	if string(m.Progress) != want || want == "" && m.Progress != nil {
 		p.t.Fatalf("delivery %d has the progress %.20q, want %.20q", m.Deliveries, m.Progress, want)
 	}
-	return m
 }
 
 func (p *puppet) checkpoint(progress string) error {

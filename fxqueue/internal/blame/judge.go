@@ -6,9 +6,6 @@ import (
 )
 
 const (
-	// putOffsPerTurn is about how many messages may come back in a Turn only to be put
-	// off again. Each costs a round trip, during which no new message is delivered.
-	putOffsPerTurn = 100
 	// survivedRuns is how many of its handler's usual runs a process must have lasted
 	// before its death during one more is put down to the message.
 	survivedRuns = 10
@@ -25,10 +22,11 @@ type Judge struct {
 	process     *Process
 	maxAttempts int
 
-	mu     sync.Mutex
-	trust  trust
-	budget budget
-	usual  average // of the runs that succeed
+	mu      sync.Mutex
+	trust   trust
+	budget  budget
+	putOffs putOffs
+	usual   average // of the runs that succeed
 	// crashingFor is how long before this process began its oldest suspect did.
 	crashingFor time.Duration
 }
@@ -50,6 +48,7 @@ type Durable struct {
 // Step is what to do with a delivery.
 type Step uint8
 
+// The steps, from the most trusting to the least.
 const (
 	Plain      Step = iota // run it
 	Marked                 // store its record, and then run it
@@ -133,9 +132,10 @@ func (j *Judge) admitSuspect(run Run, d Durable, now time.Time) Run {
 
 // PutOffFor returns the longest time to put a message off for. Callers pick a time
 // at random in its upper half, so that messages do not come back all at once.
-func (j *Judge) PutOffFor(d Durable) time.Duration {
-	t := j.process.timers
-	return min(max(time.Duration(d.Unacked)*t.Turn/putOffsPerTurn, t.Turn), t.MaxWait)
+func (j *Judge) PutOffFor(d Durable, now time.Time) time.Duration {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.putOffs.next(d, j.process.timers, now)
 }
 
 // Advance takes the news that a long run has made progress. That clears the message of
@@ -150,6 +150,7 @@ func (j *Judge) Advance(run *Run) {
 // Result is how a run ended.
 type Result uint8
 
+// The results.
 const (
 	Succeeded Result = iota
 	Failed
@@ -165,6 +166,7 @@ func (j *Judge) End(run *Run, result Result, took time.Duration, now time.Time) 
 	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
+	j.putOffs.last = time.Time{}
 	if run.budgeted {
 		j.budget.charge(took - run.charged)
 	}

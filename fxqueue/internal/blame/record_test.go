@@ -63,3 +63,16 @@ func TestTheRecordOfAnEarlierDurableIsIgnored(t *testing.T) {
 		t.Errorf("it runs as %+v", run)
 	}
 }
+
+func TestOthersGetNineTimesAsLongInPeaceAsALoneRunHeldThemUp(t *testing.T) {
+	process, now := blame.NewProcess(blame.DefaultTimers()), time.Unix(3600, 0)
+	process.Start(time.Unix(1, 0))
+	process.HeldUp(5*time.Second, now)
+	for after, want := range map[time.Duration]blame.Step{44 * time.Second: blame.PutOff, 45 * time.Second: blame.Alone} {
+		judge := blame.NewJudge(process, 1, 10)
+		run := judge.Admit(1, 4, blame.Record{Delivery: 3, State: blame.Accused}, lone, now.Add(after))
+		if judge.End(&run, blame.Void, 0, now); run.Step != want {
+			t.Errorf("after %v the step is %v, want %v", after, run.Step, want)
+		}
+	}
+}

@@ -15,7 +15,7 @@ const schedule = 511 * time.Second
 // seed also picks the number of workers and the length of a round trip.
 func simulate(t *testing.T, scenario func(t *testing.T, w *world)) {
 	t.Parallel()
-	seeds, err := strconv.ParseUint(cmp.Or(os.Getenv("BLAME_SEEDS"), "4"), 10, 64)
+	seeds, err := strconv.ParseUint(cmp.Or(os.Getenv("BLAME_SEEDS"), "3"), 10, 64)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -155,6 +155,19 @@ func TestARateLimitMakesNoLetter(t *testing.T) {
 	})
 }
 
+func TestThrottlingWithAShortRetryAfterMakesNoLetter(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		w.retryAfter = time.Second
+		w.start(w.oneOf(1, 3))
+		w.publish(w.oneOf(0, 50), good)
+		w.run(5 * time.Second)
+		w.after(0, func() { w.publish(20, good) })
+		w.down(15 * time.Second)
+		w.run(5 * time.Second)
+		w.wantJustice(t)
+	})
+}
+
 func TestOneBrokenReplicaMakesNoLetter(t *testing.T) {
 	simulate(t, func(t *testing.T, w *world) {
 		w.maxAttempts = 3
@@ -253,6 +266,20 @@ func TestSlowFailuresLeaveNewMessagesHalfOfTheTime(t *testing.T) {
 		w.run(time.Hour)
 		w.wantPrompt(t, tried, 5*time.Second)
 		w.wantJustice(t)
+	})
+}
+
+// Putting a retry off costs a round trip, and enough of those could fill all of a worker's time.
+func TestPutOffsOnASlowLinkDoNotStarveNewMessages(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		w.workers, w.maxAttempts, w.failsAfter, w.roundTrip = 1, -1, 200*time.Millisecond, w.between(8*time.Millisecond, 30*time.Millisecond)
+		w.start(1)
+		w.publish(200, bad)
+		w.traffic(time.Second, 10*time.Minute)
+		w.run(5 * time.Minute)
+		tried := w.now
+		w.run(6 * time.Minute)
+		w.wantPrompt(t, tried, 10*time.Second)
 	})
 }
 

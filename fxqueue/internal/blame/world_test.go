@@ -1,6 +1,7 @@
 package blame_test
 
 import (
+	"cmp"
 	"container/heap"
 	"math/rand/v2"
 	"slices"
@@ -52,6 +53,7 @@ type world struct {
 	workers, maxAttempts, maxAckPending int
 	roundTrip                           time.Duration
 	takes, failsAfter                   time.Duration
+	retryAfter                          time.Duration // that the handler asks for, if any
 	restartAfter                        time.Duration
 	refuses                             func(*replica) bool // the dependency, of a call that begins now
 	crashes                             func() bool         // the version, on any message
@@ -247,7 +249,7 @@ func (r *replica) take(m *message) {
 	switch run.Step {
 	case blame.PutOff:
 		w.putOffs++
-		longest := r.judge.PutOffFor(r.durable(false))
+		longest := r.judge.PutOffFor(r.durable(false), r.clock())
 		w.redeliver(m, w.between(longest/2, longest))
 		r.release(m)
 	case blame.Quarantine:
@@ -302,7 +304,7 @@ func (r *replica) fail(m *message, run *blame.Run) {
 	run.State = blame.Ended
 	m.record = run.Record
 	delay := min(retryDelay<<(run.Backoff(counts)-1), maxRetryDelay)
-	w.redeliver(m, w.between(delay*3/4, delay))
+	w.redeliver(m, cmp.Or(w.retryAfter, w.between(delay*3/4, delay)))
 }
 
 func (r *replica) release(m *message) {

@@ -145,7 +145,8 @@ func (p *processor) fail(ctx context.Context, j *job, result handle.Result) {
 	settle := func() { p.settleFailure(ctx, j, result, fields) }
 	snooze, snoozed := handle.SnoozeOf(result.Err)
 	// A handler that hangs may be why the app is stopping, and must not get to do that for ever.
-	stopped := event.Fired(p.shared.Stop.Draining()) && !handle.IsPermanent(result.Err) && !(result.Hung && p.shared.ExitWhenHung)
+	hung := result.Hung && p.shared.ExitWhenHung
+	stopped := event.Fired(p.shared.Stop.Draining()) && !handle.IsPermanent(result.Err) && !hung
 	switch {
 	case j.lost:
 		j.delivery.Drop()
@@ -272,7 +273,7 @@ func (p *processor) putOff(j *job) {
 		j.delivery.HandBack()
 		return
 	}
-	longest := p.judge.PutOffFor(p.durable())
+	longest := p.judge.PutOffFor(p.durable(), time.Now())
 	j.entry.Return()
 	j.delivery.Retry(longest - rand.N(longest/2+1))
 }
