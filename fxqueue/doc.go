@@ -41,6 +41,12 @@
 // [Client.DeadLetters] lists it, and replays it once the bug is fixed.
 // [Client.Handler] serves the letters and the consumers to an operator.
 //
+// # Long jobs
+//
+// A handler that calls [Message.Checkpoint] after each step is handed over at a
+// stop, and resumes from Message.Progress on any replica. [Snooze] puts a message
+// off at no cost in attempts.
+//
 // # Publishing
 //
 // Take a [*Client] in any constructor. [Client.Publish] waits until a stream has

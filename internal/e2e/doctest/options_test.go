@@ -60,6 +60,9 @@ func TestTheTableOfOptionsIsTrue(t *testing.T) {
 			continue
 		}
 		for field, value := range options.Fields() {
+			if !field.IsExported() {
+				continue
+			}
 			name := module.Type.String() + "." + field.Name
 			got, listed := rows[name]
 			delete(rows, name)
