@@ -89,6 +89,50 @@ linters:
             - github.com/fxgrace/fxgrace/internal/
             - github.com/fxgrace/fxgrace/fxdrain$
             - github.com/fxgrace/fxgrace/fxhealth$
+            - github.com/fxgrace/fxgrace/fxhttp/internal/
+        fxhttp-exchange:
+          list-mode: strict
+          files: ["**/fxhttp/internal/exchange/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/zap
+            - github.com/fxgrace/fxgrace/internal/event$
+            - github.com/fxgrace/fxgrace/internal/redact$
+            - github.com/fxgrace/fxgrace/internal/serve$
+            - github.com/fxgrace/fxgrace/internal/usercode$
+            - github.com/fxgrace/fxgrace/fxdrain$
+            - github.com/fxgrace/fxgrace/fxhttp/internal/conns$
+            - github.com/fxgrace/fxgrace/fxhttp/internal/expiring$
+            - github.com/fxgrace/fxgrace/fxhttp/internal/headers$
+        fxhttp-leaves:
+          list-mode: strict
+          files: ["**/fxhttp/internal/expiring/*.go", "**/fxhttp/internal/headers/*.go", "!$test"]
+          allow:
+            - $gostd
+        fxhttp-conns:
+          list-mode: strict
+          files: ["**/fxhttp/internal/conns/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/zap
+            - github.com/fxgrace/fxgrace/internal/event$
+            - github.com/fxgrace/fxgrace/internal/frames$
+            - github.com/fxgrace/fxgrace/internal/redact$
+            - github.com/fxgrace/fxgrace/internal/serve$
+            - github.com/fxgrace/fxgrace/internal/socket$
+            - github.com/fxgrace/fxgrace/internal/usercode$
+        serve:
+          list-mode: strict
+          files: ["**/internal/serve/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/zap
+            - go.opentelemetry.io/otel/attribute
+            - go.opentelemetry.io/otel/metric
+            - github.com/fxgrace/fxgrace/internal/event$
+            - github.com/fxgrace/fxgrace/internal/socket$
+            - github.com/fxgrace/fxgrace/internal/stacks$
+            - github.com/fxgrace/fxgrace/internal/usercode$
         fxgrpc:
           list-mode: strict
           files: ["**/fxgrpc/*.go", "!$test"]

@@ -11,6 +11,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/fxgrace/fxgrace/fxhttp/internal/headers"
 	"github.com/fxgrace/fxgrace/internal/usercode"
 )
 
@@ -36,9 +37,9 @@ type call struct {
 	cut      bool        // middleware must be unwound, since its response is broken
 
 	// exchange.mu guards these.
-	begun  bool       // middleware has the status, so it can no longer be replaced
-	status int16      // what the handler gave WriteHeader, or zero
-	held   heldHeader // the headers as they were then
+	begun  bool         // middleware has the status, so it can no longer be replaced
+	status int16        // what the handler gave WriteHeader, or zero
+	held   headers.Held // the headers as they were then
 	clock  clock
 	again  *time.Timer // takes the place of timer once that has fired
 	stream *stream     // nil unless the request is one
@@ -48,9 +49,9 @@ type call struct {
 
 // bind makes this the call of p's handler. It needs mu if the exchange is running.
 func (c *call) bind(w http.ResponseWriter, r *http.Request, p *Policy, a Admission) {
-	c.writer = writer{x: c.x, layer: c, next: w, ctx: &c.ctx}
+	c.writer = writer{x: c.x, layer: c, next: w}
 	c.subject, c.admission = subject{p, r.URL.Path}, a
-	c.ctx.parent, c.ctx.x = r.Context(), c.x
+	c.ctx.Parent, c.ctx.x = r.Context(), c.x
 	c.request, c.inherited = *r.WithContext(&c.ctx), r.MultipartForm
 	if c.body = newBody(r, &c.request, p.MaxBodyBytes, c); c.body != nil {
 		c.request.Body = c.body
@@ -92,26 +93,26 @@ func (c *call) applyLimits() {
 // finish decides what the client of a handler that has returned or crashed is to get.
 func (c *call) finish(crash error) {
 	x := c.x
-	defer c.cleanUp()
 	c.returned.Store(true)
 	x.guard.timers.stop(c.timer)
 	x.mu.Lock()
-	expired, stream := c.timeLeftLocked() <= 0, c.stream
+	expired, stream := c.hasExpiredLocked(), c.stream
 	if c.again != nil {
 		c.again.Stop()
 	}
 	x.mu.Unlock()
+	defer c.cleanUp(stream)
 	switch {
 	case expired:
 		c.report(Failed)
-	case c.ctx.parent.Err() != nil:
+	case c.ctx.Parent.Err() != nil:
 		c.report(ClientLeft)
 	case c.gaveServerError():
 		c.report(Failed)
 	default:
 		c.report(Answered)
 	}
-	stopped := x.cancelledByStop(c.ctx.parent) || stream.isOver()
+	stopped := x.cancelledByStop(c.ctx.Parent) || stream.isOver()
 	// httputil.ReverseProxy aborts when it is cancelled. Events can end anywhere, since clients drop half of one.
 	if endsEvents := stopped && stream != nil && stream.events && errors.Is(crash, http.ErrAbortHandler); crash != nil && !endsEvents {
 		c.crashed(crash)
@@ -151,7 +152,7 @@ func (c *call) crashed(crash error) {
 	c.x.exited.Store(answer == goexit)
 	c.policy.Endpoint.Panicked.Add(1)
 	c.fail(answer)
-	c.x.logFailure(c.ctx.parent, c.subject, "handler panicked", crash)
+	c.x.logFailure(c.ctx.Parent, c.subject, "handler panicked", crash)
 }
 
 // gaveUp says whether a cancelled handler left what would pass for a success: no answer at
@@ -160,7 +161,7 @@ func (c *call) gaveUp() bool {
 	c.x.mu.Lock()
 	defer c.x.mu.Unlock()
 	if c.begun {
-		return c.stream == nil && c.ctx.checked.Load()
+		return c.stream == nil && c.ctx.Checked.Load()
 	}
 	return c.status == 0 && c.x.response.hijacked == nil
 }
@@ -199,18 +200,15 @@ func (c *call) deliver() {
 	case answered != 0:
 		c.next.WriteHeader(int(answered)) // the response drops it, but an access log or a span records it
 	case answer != nil:
-		answer.write(c.ctx.parent, c.next, c.x.guard.config.ErrorBody)
+		answer.write(c.ctx.Parent, c.next, c.x.guard.config.ErrorBody)
 	case status != 0 && !begun:
-		c.held.writeHeader(c.next, int(status))
+		c.held.WriteHeader(c.next, int(status))
 	}
 }
 
-func (c *call) cleanUp() {
-	c.ctx.stop()
+func (c *call) cleanUp(s *stream) {
+	c.ctx.Release()
 	removeUploads(&c.request, c.inherited)
-	c.x.mu.Lock()
-	s := c.stream
-	c.x.mu.Unlock()
 	if s != nil {
 		c.x.releaseAfterHijack(s.admission, s.end)
 	} else {
@@ -229,7 +227,7 @@ func (c *call) refuseBody() {
 }
 
 func (c *call) logTooLarge() {
-	c.x.logLimit(c.ctx.parent, c.subject, "refused a request whose body is too large", c.policy.BodySetting, zap.Int64("limit", c.policy.MaxBodyBytes))
+	c.x.logLimit(c.ctx.Parent, c.subject, "refused a request whose body is too large", c.policy.BodySetting, zap.Int64("limit", c.policy.MaxBodyBytes))
 }
 
 // sharePattern shows middleware, in its request r, the pattern that a mounted router

@@ -19,6 +19,15 @@
 // returns. A refusal or a panic can wait until then, so its answer goes through the
 // middleware like any other.
 //
+// # Timeouts and streams
+//
+// A route's own timeout is a deadline. The server's default one is for a handler that
+// hangs, so each write moves it on. A call that hijacks its connection or begins an event
+// stream becomes a stream: the default timeout ends, it trades its slot for a stream's,
+// and a stop ends it after a grace.
+//
+// # Nested exchanges
+//
 // Middleware may give the route a writer that is not for this response, as a cache or
 // http.TimeoutHandler does, or may call it twice. The route then gets a nested exchange,
 // whose response guards that writer.

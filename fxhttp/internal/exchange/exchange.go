@@ -24,11 +24,9 @@ import (
 type exchange struct {
 	guard   *Guard
 	request *http.Request // as we received it
-	subject subject       // the middleware if there is a front, and otherwise the route
 	upload  *body         // what the client sends; nil if the request has no body
 
-	front   *front  // nil if no middleware is inside this exchange
-	refusal *Answer // set if the exchange is only there to refuse
+	front *front // nil if no middleware is inside this exchange
 
 	// nested says that the real writer is middleware's, and so may not lead to the client.
 	// outer is the exchange around that middleware, unless it has dropped our context.
@@ -45,24 +43,25 @@ type exchange struct {
 	call     call
 }
 
-func (g *Guard) newExchange(w http.ResponseWriter, r *http.Request, p *Policy) *exchange {
-	x := &exchange{guard: g, request: r, subject: subject{p, r.URL.Path}}
-	x.response.writer = writer{x: x, layer: &x.response, next: w, ctx: r.Context()}
-	x.call.x, x.call.ctx.parent = x, r.Context()
+func (g *Guard) newExchange(w http.ResponseWriter, r *http.Request) *exchange {
+	x := &exchange{guard: g, request: r}
+	x.response.writer = writer{x: x, layer: &x.response, next: w}
+	x.call.x, x.call.ctx.Parent = x, r.Context()
 	return x
 }
 
 // serve returns when the response is settled. If detach is set, that may be before the handler returns.
-func (x *exchange) serve(detach bool) {
+// A refusal is sent in place of running the call.
+func (x *exchange) serve(detach bool, refusal *Answer) {
 	if !x.isHTTP1() && x.outer == nil { // on HTTP/1 net/http may go on to read the body
 		defer x.upload.unwatch()
 	}
 	if detach {
 		x.settled = serve.NewSignal()
-		go x.run()
+		go x.run(refusal)
 		<-x.settled
 	} else {
-		x.run()
+		x.run(refusal)
 	}
 	if x.response.aborted {
 		if x.outer != nil { // middleware may swallow the panic
@@ -78,12 +77,12 @@ func (x *exchange) serve(detach bool) {
 // HandlerFrame is on the stack of every handler and middleware.
 const HandlerFrame = "exchange.(*exchange).run"
 
-func (x *exchange) run() {
+func (x *exchange) run(refusal *Answer) {
 	usercode.Call(func() error {
 		if x.front != nil {
-			x.subject.policy.Handler.ServeHTTP(x.response.forHandler(), &x.front.request)
+			x.front.policy.Handler.ServeHTTP(x.response.forHandler(), &x.front.request)
 		} else {
-			x.call.serve(x.refusal)
+			x.call.serve(refusal)
 		}
 		return nil
 	}, x.finish)
@@ -103,9 +102,9 @@ func (x *exchange) finish(crash error) {
 	case errors.Is(crash, http.ErrAbortHandler):
 		x.interrupt(nil)
 	case !x.exited.Load() || crashAnswer(crash) != goexit:
-		x.subject.policy.Endpoint.Panicked.Add(1)
+		x.outermost().policy.Endpoint.Panicked.Add(1)
 		x.interrupt(crashAnswer(crash))
-		x.logFailure(x.crashContext(), x.subject, "handler panicked", crash)
+		x.logFailure(x.crashContext(), x.outermost(), "handler panicked", crash)
 	}
 	x.locked(x.response.completeLocked)
 }
@@ -226,14 +225,22 @@ type subject struct {
 	path   string // as it was on the way in, since a handler may change the URL
 }
 
+// outermost returns the middleware if there is any, and otherwise the route.
+func (x *exchange) outermost() subject {
+	if x.front != nil {
+		return x.front.subject
+	}
+	return x.call.subject
+}
+
 // innermost returns the route and its context if the request has reached one, and otherwise the middleware.
 func (x *exchange) innermost() (context.Context, subject) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	if x.call.policy != nil {
-		return x.call.ctx.parent, x.call.subject
+		return x.call.ctx.Parent, x.call.subject
 	}
-	return x.request.Context(), x.subject
+	return x.request.Context(), x.front.subject
 }
 
 // fields describes the request, with the trace ID and the app's own fields from ctx.

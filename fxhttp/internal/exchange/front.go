@@ -3,13 +3,15 @@ package exchange
 import (
 	"context"
 	"net/http"
-	"reflect"
 	"sync/atomic"
+
+	"github.com/fxgrace/fxgrace/fxhttp/internal/headers"
 )
 
 // front is the part of an exchange that only middleware needs: a copy of the
 // request whose context leads back to the exchange, so that the route can join it.
 type front struct {
+	subject
 	ctx       frontContext
 	request   http.Request
 	admission Admission
@@ -17,8 +19,8 @@ type front struct {
 	crashed atomic.Pointer[context.Context]
 }
 
-func newFront(x *exchange, a Admission) *front {
-	f := &front{ctx: frontContext{x.request.Context(), x}, admission: a}
+func newFront(x *exchange, p *Policy, a Admission) *front {
+	f := &front{subject: subject{p, x.request.URL.Path}, ctx: frontContext{x.request.Context(), x}, admission: a}
 	f.request = *x.request.WithContext(&f.ctx)
 	if x.upload = newBody(x.request, &f.request, -1, nil); x.upload != nil {
 		f.request.Body = x.upload
@@ -43,16 +45,12 @@ func (x *exchange) join(w http.ResponseWriter, r *http.Request, p *Policy, a Adm
 	}
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	if x.call.policy != nil || x.response.err != nil || wrapped && !sameMap(header, x.response.header) {
+	if x.call.policy != nil || x.response.err != nil || wrapped && !headers.Same(header, x.response.header) {
 		return false
 	}
 	x.response.keepHeaderLocked()
 	x.call.bind(w, r, p, a)
 	return true
-}
-
-func sameMap(a, b http.Header) bool {
-	return reflect.ValueOf(a).UnsafePointer() == reflect.ValueOf(b).UnsafePointer()
 }
 
 // Layer wraps one middleware. If that crashes, the crash is logged with the context

@@ -3,10 +3,10 @@ package exchange
 import (
 	"bufio"
 	"cmp"
-	"maps"
 	"net"
 	"net/http"
-	"slices"
+
+	"github.com/fxgrace/fxgrace/fxhttp/internal/headers"
 )
 
 // This file makes a call the layer behind the handler's writer: a gate that is
@@ -23,7 +23,7 @@ func (c *call) writeHeader(status int) {
 		}
 		return
 	}
-	held := holdHeader(c.next.Header())
+	held := headers.Hold(c.next.Header())
 	c.x.mu.Lock()
 	defer c.x.mu.Unlock()
 	if c.status == 0 && !c.begun && c.err == nil {
@@ -41,7 +41,7 @@ func (c *call) acquire(begin bool) error {
 	c.x.mu.Lock()
 	begun, status := c.begun, c.status
 	c.x.mu.Unlock()
-	if begin && !begun && status < http.StatusMultipleChoices && isEventStream(c.next.Header()) {
+	if begin && !begun && status < http.StatusMultipleChoices && headers.IsEventStream(c.next.Header()) {
 		if err := c.becomeStream(true); err != nil {
 			return err
 		}
@@ -52,7 +52,7 @@ func (c *call) acquire(begin bool) error {
 	first := err == nil && begin && !c.begun
 	if first {
 		c.begun = true
-		c.ctx.checked.Store(false)
+		c.ctx.Checked.Store(false)
 	}
 	if soft := c.hasDefaultTimeoutLocked(); err == nil && begin && (first || soft) {
 		c.clock.moved, c.clock.writing = now(), soft
@@ -60,16 +60,16 @@ func (c *call) acquire(begin bool) error {
 	c.x.mu.Unlock()
 
 	if first && status != 0 { // otherwise middleware gets the Write alone, and may sniff its type
-		c.held.writeHeader(c.next, int(status))
+		c.held.WriteHeader(c.next, int(status))
 	}
 	return err
 }
 
-// writableLocked returns why the handler may not write. One that has seen its deadline
-// pass may be ahead of our timer, and what it says then is no answer.
+// writableLocked returns why the handler may not write. What it says on seeing that
+// its time has run out is no answer.
 func (c *call) writableLocked() error {
 	err := cmp.Or(c.err, c.x.response.writableLocked())
-	if err == nil && !c.begun && (c.clock.expired || c.policy.HardTimeout && c.timeLeftLocked() <= 0) {
+	if err == nil && !c.begun && c.hasExpiredLocked() {
 		return http.ErrHandlerTimeout
 	}
 	return err
@@ -96,34 +96,4 @@ func (c *call) hijack() (net.Conn, *bufio.ReadWriter, error) {
 		return nil, nil, err
 	}
 	return http.NewResponseController(c.next).Hijack()
-}
-
-// heldHeader is the headers as they were at a WriteHeader that is being held back. Under
-// net/http later changes count only as trailers. It is a slice, which costs less than a map.
-type heldHeader []headerField
-
-type headerField struct {
-	name   string
-	values []string
-}
-
-func holdHeader(h http.Header) heldHeader {
-	held := make(heldHeader, 0, len(h))
-	for name, values := range h {
-		held = append(held, headerField{name, values})
-	}
-	return held
-}
-
-// writeHeader passes on the status with these headers, and then puts the later changes back.
-func (held heldHeader) writeHeader(w http.ResponseWriter, status int) {
-	h := w.Header()
-	if len(h) != len(held) || slices.ContainsFunc(held, func(f headerField) bool { return !slices.Equal(h[f.name], f.values) }) {
-		defer maps.Copy(h, maps.Clone(h))
-		clear(h)
-		for _, f := range held {
-			h[f.name] = f.values
-		}
-	}
-	w.WriteHeader(status)
 }

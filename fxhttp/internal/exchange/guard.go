@@ -98,9 +98,9 @@ func NewGuard(config Config) *Guard { return &Guard{config: config} }
 // calls [Guard.Route] or [Guard.Refuse] unless it answers the request itself. p's limits
 // are not used, and a hears only of the release.
 func (g *Guard) Front(w http.ResponseWriter, r *http.Request, p *Policy, a Admission) {
-	x := g.newExchange(w, r, p)
-	x.front = newFront(x, a)
-	x.serve(!x.isHTTP1())
+	x := g.newExchange(w, r)
+	x.front = newFront(x, p, a)
+	x.serve(!x.isHTTP1(), nil)
 }
 
 // Route runs p.Handler within p's limits. Like any handler, it panics with
@@ -122,8 +122,8 @@ func (g *Guard) route(w http.ResponseWriter, r *http.Request, p *Policy, a Admis
 		outer.call.serve(refusal)
 		return
 	}
-	x := g.newExchange(w, r, p)
-	x.outer, x.nested, x.refusal = outer, g.config.HasMiddleware, refusal
+	x := g.newExchange(w, r)
+	x.outer, x.nested = outer, g.config.HasMiddleware
 	x.call.bind(x.response.forHandler(), r, p, a)
 	if x.upload = x.call.body; outer != nil {
 		x.upload = outer.upload
@@ -132,7 +132,7 @@ func (g *Guard) route(w http.ResponseWriter, r *http.Request, p *Policy, a Admis
 	}
 	defer x.call.sharePattern(r)
 	// Middleware's writer, like HTTP/2's, may hold back the end of a 504 until we return.
-	x.serve(refusal == nil && p.Timeout > 0 && (x.nested || !x.isHTTP1()))
+	x.serve(refusal == nil && p.Timeout > 0 && (x.nested || !x.isHTTP1()), refusal)
 }
 
 // frontOf returns the exchange that Front began for r, or nil.

@@ -5,12 +5,12 @@ import (
 	"maps"
 	"net"
 	"net/http"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/fxgrace/fxgrace/fxhttp/internal/conns"
+	"github.com/fxgrace/fxgrace/fxhttp/internal/headers"
 )
 
 // response is the outer layer of an exchange. It guards the real writer, so that the
@@ -52,17 +52,10 @@ func (r *response) headerMap() http.Header {
 	if r.header == nil {
 		r.header = http.Header{}
 		if r.err == nil { // otherwise the real writer may be gone
-			copyValues(r.header, r.next.Header())
+			headers.Copy(r.header, r.next.Header())
 		}
 	}
 	return r.header
-}
-
-// copyValues copies headers so that the two maps share no slice.
-func copyValues(to, from http.Header) {
-	for name, values := range from {
-		to[name] = slices.Clone(values)
-	}
 }
 
 // keepHeaderLocked makes the headers as they are now those of any answer of ours.
@@ -70,7 +63,7 @@ func (r *response) keepHeaderLocked() {
 	if r.header != nil && !r.begun {
 		kept := r.next.Header()
 		clear(kept)
-		copyValues(kept, r.header)
+		headers.Copy(kept, r.header)
 	}
 }
 
@@ -257,7 +250,7 @@ func (r *response) interruptLocked(answer *Answer) {
 	if r.x.front != nil { // the answer does not pass through the middleware that would encode it
 		r.next.Header().Del("Content-Encoding")
 	}
-	answer.write(r.x.call.ctx.parent, r.next, r.x.guard.config.ErrorBody)
+	answer.write(r.x.call.ctx.Parent, r.next, r.x.guard.config.ErrorBody)
 	r.answered = int16(answer.Status)
 	_ = http.NewResponseController(r.next).Flush()
 }

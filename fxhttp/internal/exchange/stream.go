@@ -2,8 +2,6 @@ package exchange
 
 import (
 	"context"
-	"net/http"
-	"strings"
 	"time"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
@@ -51,6 +49,10 @@ func (c *call) becomeStream(events bool) (err error) {
 		if err = c.writableLocked(); err != nil {
 			return
 		}
+		if c.returned.Load() { // a goroutine has outlived the handler
+			err = errReturned
+			return
+		}
 		if c.stream == nil {
 			a := c.admission.BecomeStream()
 			if full = a == nil; full {
@@ -67,8 +69,8 @@ func (c *call) becomeStream(events bool) (err error) {
 	})
 	c.report(Answered)
 	if full {
-		c.ctx.live().cancel(errInterrupted)
-		x.logLimit(c.ctx.parent, c.subject, "refused a stream over the concurrency limit", "HTTP_MAX_STREAMS")
+		c.ctx.Cancel(errInterrupted)
+		x.logLimit(c.ctx.Parent, c.subject, "refused a stream over the concurrency limit", "HTTP_MAX_STREAMS")
 		return errInterrupted
 	}
 	return err
@@ -76,7 +78,7 @@ func (c *call) becomeStream(events bool) (err error) {
 
 // cancelStream ends the stream's grace.
 func (c *call) cancelStream() {
-	c.ctx.live().cancel(fxdrain.ErrDeadline)
+	c.ctx.Cancel(fxdrain.ErrDeadline)
 	time.AfterFunc(c.x.guard.config.Timers.Finish, func() {
 		c.x.locked(func() {
 			if c.err == nil || c.x.response.hijacked != nil {
@@ -85,7 +87,7 @@ func (c *call) cancelStream() {
 		})
 		c.x.settleIfInterrupted()
 	})
-	c.x.logLimit(c.ctx.parent, c.subject, "cancelled a stream that outlasted its grace: it can watch fxhttp.Draining to say goodbye", "HTTP_STREAM_GRACE")
+	c.x.logLimit(c.ctx.Parent, c.subject, "cancelled a stream that outlasted its grace: it can watch fxhttp.Draining to say goodbye", "HTTP_STREAM_GRACE")
 }
 
 // isOver says whether the grace has ended. s may be nil.
@@ -114,13 +116,4 @@ func Draining(ctx context.Context) <-chan struct{} {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	return x.turnLocked().Leave
-}
-
-func isEventStream(h http.Header) bool {
-	types := h["Content-Type"]
-	if len(types) == 0 {
-		return false
-	}
-	mediaType, _, _ := strings.Cut(types[0], ";")
-	return strings.EqualFold(strings.TrimSpace(mediaType), "text/event-stream")
 }

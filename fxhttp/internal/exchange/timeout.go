@@ -28,7 +28,7 @@ func now() time.Duration { return time.Since(epoch) }
 func (c *call) startClock() {
 	p := c.policy
 	if c.clock.due = now() + p.Timeout; p.HardTimeout {
-		c.ctx.deadline = time.Now().Add(p.Timeout)
+		c.ctx.Due = new(time.Now().Add(p.Timeout))
 	}
 	c.timer = c.x.guard.timers.start(p.Timeout, c)
 }
@@ -50,6 +50,12 @@ func (c *call) timeLeftLocked() time.Duration {
 		return c.policy.Timeout
 	}
 	return due - now()
+}
+
+// hasExpiredLocked says whether the call's time has run out. A handler that
+// goes by its context's Deadline may be ahead of our timer.
+func (c *call) hasExpiredLocked() bool {
+	return c.clock.expired || c.policy.HardTimeout && now() >= c.clock.due
 }
 
 // onTimer times the call out, or waits again if its time has been moved on.
@@ -78,14 +84,14 @@ func (c *call) onTimer() {
 // A response that began less than Timers.Finish before its deadline is probably about to end,
 // so it gets the rest of that time, unless its handler has returned and may have stopped short.
 func (c *call) timeOut(returned bool) {
-	c.ctx.expire() // first, or the handler could see the hang-up of a client that has its 504
+	c.ctx.Expire() // first, or the handler could see the hang-up of a client that has its 504
 	var grace time.Duration
 	x, ended, message, setting := c.x, false, "request timed out", "HTTP_REQUEST_TIMEOUT"
 	x.locked(func() {
 		if c.err != nil || x.response.writableLocked() != nil {
 			return
 		}
-		if c.begun && (!returned || !c.ctx.checked.Load()) {
+		if c.begun && (!returned || !c.ctx.Checked.Load()) {
 			grace = x.guard.config.Timers.Finish - (now() - c.clock.moved)
 		}
 		if ended = grace <= 0; !ended {
@@ -110,7 +116,7 @@ func (c *call) timeOut(returned bool) {
 		x.settleIfInterrupted()
 	}
 	if ended {
-		x.logLimit(c.ctx.parent, c.subject, message, setting, zap.Duration("timeout", c.policy.Timeout))
+		x.logLimit(c.ctx.Parent, c.subject, message, setting, zap.Duration("timeout", c.policy.Timeout))
 	}
 }
 

@@ -34,7 +34,6 @@ type writer struct {
 	x     *exchange
 	layer layer
 	next  http.ResponseWriter
-	ctx   context.Context // of whoever has this writer
 }
 
 // Handlers ask a writer what it can do by type assertion, so each protocol has
@@ -137,7 +136,11 @@ func (w *writer) EnableFullDuplex() error {
 // CloseNotify is deprecated in net/http, but gin asserts that a writer has it.
 func (w *writer) CloseNotify() <-chan bool {
 	gone := make(chan bool, 1)
-	context.AfterFunc(w.ctx, func() { gone <- true })
+	ctx := w.x.request.Context()
+	if w.layer == &w.x.call {
+		ctx = &w.x.call.ctx
+	}
+	context.AfterFunc(ctx, func() { gone <- true })
 	return gone
 }
 
