@@ -130,6 +130,7 @@ linters:
             - go.opentelemetry.io/otel/attribute
             - go.opentelemetry.io/otel/metric
             - github.com/fxgrace/fxgrace/internal/event$
+            - github.com/fxgrace/fxgrace/internal/limiter$
             - github.com/fxgrace/fxgrace/internal/socket$
             - github.com/fxgrace/fxgrace/internal/stacks$
             - github.com/fxgrace/fxgrace/internal/usercode$

@@ -78,14 +78,9 @@ func (d *drain) SendAway() {
 }
 
 func (d *drain) Staying() bool {
-	seen := map[*backend]bool{}
 	return slices.ContainsFunc(d.conns.List(), func(c *conn) bool {
 		b := c.backend
-		if seen[b] {
-			return false
-		}
-		seen[b] = true
-		return b.called.Load() && !event.Fired(b.told) || b.streams.Staying()
+		return event.Fired(c.used) && !event.Fired(b.told) && (b.called.Load() || b.streams.Staying())
 	})
 }
 

@@ -126,8 +126,8 @@ func TestNoCallFailsAcrossAStop(t *testing.T) {
 				if len(tr.failures) > 0 || a.tally().Finished == 0 {
 					t.Errorf("%d calls finished during the stop, and these failed: %v", a.tally().Finished, tr.failures)
 				}
-				most := clients // and one more for each time that they are sent away: after 0, 1, 3, 7... seconds
-				for since := time.Duration(0); c.delay+since < routed; since = 2*since + time.Second {
+				most := clients // and one more for each time that they are sent away: after 0, 1, 2, 4... seconds
+				for since := time.Duration(0); c.delay+since < routed; since = max(2*since, time.Second) {
 					most += clients
 				}
 				if tr.router.Opened() > most {

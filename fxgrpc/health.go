@@ -73,7 +73,7 @@ func (h *health) register(server *grpc.Server) {
 
 // serveReady is our addition to the service, for a balancer that reads only a call's status
 // code. To it Check says OK whether or not the app is ready. It does not read its request.
-func (h *health) serveReady(any, context.Context, func(any) error, grpc.UnaryServerInterceptor) (any, error) {
+func (h *health) serveReady(any, context.Context, func(any) error, grpc.UnaryServerInterceptor) (any, error) { //nolint:revive // it is a grpc.MethodHandler
 	if ready, _ := h.ready(); !ready {
 		return nil, status.Error(codes.Unavailable, "not ready")
 	}

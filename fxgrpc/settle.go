@@ -91,7 +91,7 @@ func (s *settlingConn) refuseCalls() bool {
 	refusing, last := s.refusing, s.last
 	s.mu.Unlock()
 	if refusing && event.Fired(s.conn.handshook) {
-		_ = s.conn.Conn.SetWriteDeadline(time.Now().Add(frames.Settle)) // the accept loop is waiting
+		_ = s.conn.SetWriteDeadline(time.Now().Add(frames.Settle)) // the accept loop is waiting
 		s.outgoing.Insert(frames.GoAway(last, frames.NoError))
 	}
 	return refusing

@@ -42,7 +42,7 @@ func (f *framer) callUntilSentAway() {
 }
 
 func TestAnHTTP2ClientIsSentAwayAfterTheDelayAndThenEverMoreSeldom(t *testing.T) {
-	for routing, want := range map[time.Duration]string{4 * time.Second: "[5]", 5500 * time.Millisecond: "[5 6]", 7 * time.Second: "[5 6 8]"} {
+	for routing, want := range map[time.Duration]string{4 * time.Second: "[5]", 5500 * time.Millisecond: "[5 6]", 8 * time.Second: "[5 6 7 9]"} {
 		t.Run(fmt.Sprint("routed for ", routing), func(t *testing.T) {
 			each(t, http2Modes, inVirtualTime(func(t *testing.T, m mode) {
 				s := start(t, m, nil, realBudget, handle("/", hello))

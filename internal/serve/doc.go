@@ -31,7 +31,7 @@ type Timers struct {
 	Eviction time.Duration
 	// Reload is how often, at most, a handshake reads the certificate's files.
 	Reload time.Duration
-	// Stay is how long a client that came back during a drain is served before it is sent away again.
+	// Stay is the least time that a client that came back during a drain is served before it is sent away again.
 	Stay time.Duration
 	// Turn is the most time between two turns of streams, so that a few streams leave quickly.
 	Turn time.Duration

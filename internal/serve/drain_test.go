@@ -78,10 +78,10 @@ func (c *returner) SendAway() {
 
 func TestOutlast(t *testing.T) {
 	for want, client := range map[string]returner{
-		"[] and done at 0s":             {},
-		"[0s] and done at 1s":           {connected: true},
-		"[0s 1s 3s] and done at 4s":     {connected: true, routed: 2 * time.Second},
-		"[0s 1s 3s 7s] and done at 10s": {connected: true, routed: time.Hour},
+		"[] and done at 0s":                {},
+		"[0s] and done at 1s":              {connected: true},
+		"[0s 1s 2s] and done at 3s":        {connected: true, routed: 2 * time.Second},
+		"[0s 1s 2s 4s 8s] and done at 10s": {connected: true, routed: time.Hour},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)

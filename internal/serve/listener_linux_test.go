@@ -61,7 +61,7 @@ func TestAKernelThatCannotRefuseNewClientsIsLogged(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer unix.Close(fd) //nolint:errcheck // nothing was written
+	defer unix.Close(fd)
 	core, logs := observer.New(zap.WarnLevel)
 	l := NewListener(ListenConfig{Addr: TestAddr, Log: zap.New(core), Timers: DefaultTimers()})
 	if err := l.Open(); err != nil {

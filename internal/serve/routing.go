@@ -11,7 +11,7 @@ import (
 type Clients interface {
 	// SendAway tells those that are connected to leave. They may go after it has returned.
 	SendAway()
-	// Staying says whether a client that is no probe has yet to be told.
+	// Staying says whether a client that is no probe has yet to be told, and so could not have come back.
 	Staying() bool
 	// Expected says whether a new connection's first request may be on its way.
 	Expected() bool
@@ -30,16 +30,16 @@ func (r *Routing) Note() { r.last.Store(new(time.Now())) }
 //
 // A client that stays connected shows nothing of routing: only one that was sent away and
 // came back does. Each sending is a risk for some clients, so those that come back stay
-// for [Timers.Stay], and each time after that for twice as long.
+// for as long as routing has been late already, and at least for [Timers.Stay].
 func (r *Routing) Outlast(ctx context.Context, since time.Time, quiet time.Duration, timers Timers, clients Clients) {
-	var next time.Time
-	for stay := timers.Stay; ; {
+	began := time.Now()
+	for next := began; ; {
 		if clients.Staying() {
 			r.Note()
 		}
 		if !time.Now().Before(next) {
 			clients.SendAway()
-			next, stay = time.Now().Add(stay), 2*stay
+			next = time.Now().Add(max(timers.Stay, time.Since(began)))
 		}
 		if last := r.last.Load(); last != nil && last.After(since) {
 			since = *last

@@ -28,11 +28,10 @@ type Streams struct {
 	work   context.Context
 	timers Timers
 
-	mu      sync.Mutex
-	turns   []*Turn // that new streams get
-	next    int
-	leaving []*Turn // that SendAway has taken
-	closed  bool    // the turns are no longer renewed
+	mu     sync.Mutex
+	turns  []*Turn // that new streams get
+	next   int
+	closed bool // the turns are no longer renewed
 }
 
 // Turn is a group of streams that leave together.
@@ -113,12 +112,12 @@ func (s *Streams) sendAwayLocked(grace time.Duration) {
 		time.AfterFunc(time.Duration(i)*interval, t.tell)
 		time.AfterFunc(grace-time.Duration(len(inUse)-1-i)*interval, t.end)
 	}
-	s.turns, s.next, s.leaving = nil, 0, append(s.leaving, inUse...)
+	s.turns, s.next = nil, 0
 }
 
-// Staying says whether a stream is open that has yet to be told to leave.
+// Staying says whether a stream is open that no SendAway has covered.
 func (s *Streams) Staying() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return slices.ContainsFunc(s.turns, (*Turn).isStaying) || slices.ContainsFunc(s.leaving, (*Turn).isStaying)
+	return slices.ContainsFunc(s.turns, (*Turn).isStaying)
 }
