@@ -85,6 +85,23 @@ func TestALetterIsReplayedOnlyInTheDomainWhereItFailed(t *testing.T) {
 	onHub.wantReplayed(1, succeed)
 }
 
+// The leaf's history hears the hub's claims too, and answers them.
+func TestAClaimHoldsInItsOwnDomain(t *testing.T) {
+	hub, leaf, atHub, atLeaf := hubAndLeaf(t)
+	start(t, leaf.URL(), consume(billing(succeed)))
+	atLeaf.stream(historyStream)
+	onHub := start(t, hub.URL(), options(patient), consume(billing(reject)))
+	atHub.send(1)
+	onHub.awaitLog("is now a dead letter")
+	id, g := onHub.letters("")[0].ID, newGate(t)
+	throughLeaf := start(t, leaf.URL(), consume(billing(g.then(succeed))), options(func(o *fxqueue.Options) { command(o); o.Domain = "hub" }))
+	replay := throughLeaf.replaying(id)
+	testkit.Receive(t, g.entered)
+	onHub.console().call("POST /dead-letters/"+id+"/replay", 409)
+	g.open()
+	ok(testkit.Receive(t, replay))
+}
+
 func TestAnotherDomainsConfirmationDoesNotEndAMessage(t *testing.T) {
 	_, leaf, atHub, _ := hubAndLeaf(t)
 	tiny := deadLetters

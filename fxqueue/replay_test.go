@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/fx"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
@@ -93,7 +94,7 @@ func TestAnotherReplicaLeavesALetterAloneForAsLongAsItIsReplayed(t *testing.T) {
 func TestAVersion1NoteHoldsALetterUntilItsLeaseEnds(t *testing.T) {
 	s, b := setup(t)
 	b.storeLetters(1)
-	a := start(t, s.URL(), consume(billing(succeed)))
+	a := start(t, s.URL(), consume(billing(succeed)), timers(awaitAnswers))
 	b.stream(historyStream)
 	id := a.letters("")[0].ID
 	if id != "1-3f6cdfa93e739bfa" {
@@ -163,7 +164,8 @@ func TestABulkReplayThatIsCutShortGoesOnWhereItEnded(t *testing.T) {
 		return l.handle(ctx, m)
 	})
 	c.Workers = 4
-	replicas := []*app{start(t, s.URL(), options(command), consume(c)), start(t, s.URL(), options(command), consume(c))}
+	replica := fx.Options(options(command), consume(c), timers(awaitAnswers))
+	replicas := []*app{start(t, s.URL(), replica), start(t, s.URL(), replica)}
 	for call := 0; b.stream("DEAD_LETTERS").State.Msgs > 80; call++ {
 		if call == 20 {
 			t.Fatalf("%d calls got %d letters through", call, len(l.order))
@@ -285,5 +287,19 @@ func TestQuarantinedLettersAreReplayedLast(t *testing.T) {
 	var l ledger
 	if start(t, s.URL()).wantReplayed(2, l.handle); fmt.Sprint(l.order) != "[plain crasher]" {
 		t.Errorf("replayed in the order %v", l.order)
+	}
+}
+
+// Replaying is what makes room, so it must not need any.
+func TestLettersAreReplayedWhileTheHistoryRefusesClaims(t *testing.T) {
+	s, b := setup(t)
+	b.storeLetters(2)
+	must(b.CreateStream(t.Context(), jetstream.StreamConfig{
+		Name: historyStream, Subjects: []string{historyStream + ".>"}, MaxMsgsPerSubject: 1, MaxBytes: 1, Discard: jetstream.DiscardNew,
+	}))
+	a := start(t, s.URL(), options(command), consume(billing(succeed)))
+	ok(testkit.Receive(t, a.replayingAll()))
+	if left, warnings := b.stream("DEAD_LETTERS").State.Msgs, a.logs.FilterMessageSnippet("takes no claims").Len(); left != 0 || warnings != 1 {
+		t.Errorf("%d letters are left, after %d warnings", left, warnings)
 	}
 }

@@ -22,6 +22,9 @@ func consumeAudit() fx.Option {
 		consume(fxqueue.Consumer{Stream: "AUDIT", Name: "audit", Handle: reject}))
 }
 
+// awaitAnswers is for a test of a call that is tried once, which a busy machine must not make time out.
+func awaitAnswers(t *fxqueue.Timers) { t.Broker.Reply = testkit.Patience }
+
 func (b *broker) sideReplicas() string {
 	return fmt.Sprint(b.stream("DEAD_LETTERS").Config.Replicas, b.stream(historyStream).Config.Replicas)
 }
@@ -88,7 +91,7 @@ func TestLettersAreStoredInAnAccountThatRequiresMaxBytes(t *testing.T) {
 			limited.MaxBytes = 1 << 20
 			b := newBroker(t, url, limited)
 			b.send(1)
-			start(t, url, consume(billing(reject))).awaitLog("is now a dead letter")
+			start(t, url, consume(billing(reject)), timers(awaitAnswers)).awaitLog("is now a dead letter")
 			if got := b.stream("DEAD_LETTERS").Config; got.MaxBytes != want || got.Discard != jetstream.DiscardNew || b.stream(historyStream).Config.MaxBytes > want {
 				t.Errorf("the stream has %+v", got)
 			}

@@ -191,7 +191,7 @@ func TestASubscriptionLeavesTheAnswerToAStreamThatStoresItsSubject(t *testing.T)
 		return errors.Join(l.handle(ctx, m), map[string]error{"fail": errDeclined}[string(m.Data)])
 	})
 	all.Subject = "*.tea"
-	a := start(t, s.URL(), subscribe(all), timers(func(t *fxqueue.Timers) { t.Broker.WatchStreams = time.Hour }))
+	a := start(t, s.URL(), subscribe(all), timers(func(t *fxqueue.Timers) { awaitAnswers(t); t.Broker.WatchStreams = time.Hour }))
 	must(b.CreateStream(t.Context(), jetstream.StreamConfig{Name: "LATER", Subjects: []string{"later.*"}}))
 
 	// One worker answers in order, so the last request's answer comes after any other.

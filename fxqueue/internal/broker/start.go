@@ -51,7 +51,9 @@ func (l *Link) reachStreams(ctx context.Context) error {
 	wait.Until(ctx, func() bool { return l.conn.IsConnected() || l.refused() })
 	switch hosts := l.config.Hosts; {
 	case l.conn.IsConnected():
-		l.checkVersion(l.conn)
+		if l.checkVersion(l.conn); l.late.Load() {
+			l.log.Info("connected to NATS", zap.String("server", l.conn.ConnectedAddr()))
+		}
 		return l.openStreams(ctx)
 	case errors.Is(ctx.Err(), context.Canceled):
 		return ctx.Err()

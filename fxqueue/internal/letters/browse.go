@@ -130,7 +130,7 @@ func (s *Store) discard(ctx context.Context, l Letter) error {
 
 // each visits the letters that filter selects, from the place that after encodes. The cursor is just past the letter.
 func (s *Store) each(ctx context.Context, filter Filter, after string, visit func(Letter, *Cursor) (more bool, err error)) error {
-	cursor, err := ParseCursor(after, s.subject(filter.Stream, filter.Consumer))
+	cursor, err := parseCursor(after, s.subject(filter.Stream, filter.Consumer))
 	if err = cmp.Or(filter.validate(), err); err != nil {
 		return InvalidError{err}
 	}
@@ -150,7 +150,7 @@ func (s *Store) each(ctx context.Context, filter Filter, after string, visit fun
 }
 
 func (s *Store) find(ctx context.Context, text string) (Letter, error) {
-	id, err := ParseID(text)
+	id, err := parseID(text)
 	if err != nil {
 		return Letter{}, InvalidError{err}
 	}

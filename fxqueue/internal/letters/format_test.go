@@ -75,10 +75,10 @@ func FuzzLetterIDsAndCursors(f *testing.F) {
 	f.Add(Cursor{Subject: subject, Next: 9, Open: map[uint64][]partRef{1: {{1, 5, -2}}}}.Encode())
 	f.Add(Cursor{Subject: subject, Next: 9, Open: map[uint64][]partRef{1: {}}}.Encode())
 	f.Fuzz(func(t *testing.T, text string) {
-		if id, err := ParseID(text); err == nil && id.String() != text {
+		if id, err := parseID(text); err == nil && id.String() != text {
 			t.Errorf("%q is a second name for %v", text, id)
 		}
-		cursor, err := ParseCursor(text, subject)
+		cursor, err := parseCursor(text, subject)
 		if err != nil {
 			return
 		}

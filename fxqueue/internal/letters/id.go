@@ -28,8 +28,8 @@ func (id ID) String() string {
 	return text
 }
 
-// ParseID accepts only what String writes.
-func ParseID(text string) (ID, error) {
+// parseID accepts only what String writes.
+func parseID(text string) (ID, error) {
 	var id ID
 	_, _ = fmt.Sscanf(text, "%d-%16x", &id.First, &id.Key) // what it cannot read fails the comparison
 	id.incomplete = len(text) > len(id.String())
@@ -52,8 +52,8 @@ func (c Cursor) Encode() string {
 	return base64.RawURLEncoding.EncodeToString(text)
 }
 
-// ParseCursor undoes Encode. It starts at the beginning if text is empty.
-func ParseCursor(text, subject string) (Cursor, error) {
+// parseCursor undoes Encode. It starts at the beginning if text is empty.
+func parseCursor(text, subject string) (Cursor, error) {
 	c := Cursor{Subject: subject, Next: 1}
 	if text == "" {
 		return c, nil
