@@ -4,8 +4,10 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
@@ -25,25 +27,49 @@ func StartCluster(tb testing.TB, config ...string) Cluster {
 	for _, s := range c {
 		s.Restart()
 	}
-	testkit.Until(tb, "the cluster has formed", c.formed)
+	awaitJoined(tb, "the cluster has formed", c.outsiders)
 	return c
 }
 
-// formed says whether there is a leader that has both other servers online.
-func (c Cluster) formed() bool {
-	for _, s := range c {
+// awaitJoined waits until no server is missing. It restarts a process that stays
+// so: on a busy machine 2.10.29 can still lose the race that startProcess describes.
+func awaitJoined(tb testing.TB, what string, missing func() Cluster) {
+	tb.Helper()
+	const allowed = 15 * time.Second
+	began := time.Now()
+	testkit.Until(tb, what, func() bool {
+		left := missing()
+		if time.Since(began) > allowed {
+			for _, s := range left {
+				if s.Server == nil {
+					tb.Log("restarting", s.name)
+					s.Restart()
+				}
+			}
+			began = time.Now()
+		}
+		return len(left) == 0
+	})
+}
+
+// outsiders returns the servers that the leader does not have online, or all if there is no leader.
+func (c Cluster) outsiders() Cluster {
+	type peer struct {
+		Name    string
+		Offline bool
+	}
+	for _, leader := range c {
 		var status struct {
 			Meta struct {
 				Leader   string
-				Replicas []struct{ Offline bool }
+				Replicas []peer
 			} `json:"meta_cluster"`
 		}
-		if s.monitor("/jsz", &status) && status.Meta.Leader == s.name {
-			followers := status.Meta.Replicas
-			return len(followers) == 2 && !followers[0].Offline && !followers[1].Offline
+		if leader.monitor("/jsz", &status) && status.Meta.Leader == leader.name {
+			return slices.DeleteFunc(slices.Clone(c), func(s *Server) bool { return s == leader || slices.Contains(status.Meta.Replicas, peer{Name: s.name}) })
 		}
 	}
-	return false
+	return c
 }
 
 // URL lists every server, for NATS_URL.
@@ -58,9 +84,12 @@ func (c Cluster) URL() string {
 // AwaitCaughtUp waits until a cluster's server is current with its streams and consumers.
 func (s *Server) AwaitCaughtUp() {
 	s.tb.Helper()
-	testkit.Until(s.tb, s.name+" has caught up", func() bool {
+	awaitJoined(s.tb, s.name+" has caught up", func() Cluster {
 		var health struct{ Status string }
-		return s.monitor("/healthz", &health) && health.Status == "ok"
+		if s.monitor("/healthz", &health) && health.Status == "ok" {
+			return nil
+		}
+		return Cluster{s}
 	})
 }
 
