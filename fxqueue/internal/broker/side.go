@@ -83,7 +83,7 @@ func (a API) createSide(ctx context.Context, side SideStream) (jetstream.Stream,
 	}
 	// The server sets MaxBytes aside at once, so leave most of the account to the app's own streams.
 	config.MaxBytes = side.BytesIfRequired
-	for _, limit := a.link.AccountStorage(ctx, config); limit > 0 && config.MaxBytes > max(limit/8/int64(max(config.Replicas, 1)), minSideBytes); {
+	for limit := a.link.AccountLimit(ctx, config); limit > 0 && config.MaxBytes > max(limit/8, minSideBytes); {
 		config.MaxBytes /= 2
 	}
 	for ; ; config.MaxBytes /= 2 {
@@ -94,23 +94,22 @@ func (a API) createSide(ctx context.Context, side SideStream) (jetstream.Stream,
 	}
 }
 
-// AccountStorage returns the use and the limit that a stream counts against.
-// The limit is not positive if there is none, or if we cannot tell.
-func (l *Link) AccountStorage(ctx context.Context, stream jetstream.StreamConfig) (used, limit int64) {
+// AccountLimit returns the storage that the account allows each replica of such a
+// stream. It is not positive if there is no limit, or if we cannot tell.
+func (l *Link) AccountLimit(ctx context.Context, stream jetstream.StreamConfig) int64 {
 	account, err := call(ctx, l.API(Policy{}), func(ctx context.Context) (*jetstream.AccountInfo, error) { return l.js.AccountInfo(ctx) }, apiSubject("INFO"))
 	if err != nil {
-		return 0, 0
+		return 0
 	}
-	// Use counts every replica. So does an account's limit, but a tier's counts one.
-	copies := int64(max(stream.Replicas, 1))
-	tier, tiered := account.Tiers[fmt.Sprint("R", copies)]
-	if !tiered {
-		tier, copies = account.Tier, 1
+	// A tier's limit counts one replica, and an account's counts them all.
+	limits, copies := account.Limits, int64(max(stream.Replicas, 1))
+	if tier, tiered := account.Tiers[fmt.Sprint("R", copies)]; tiered {
+		limits, copies = tier.Limits, 1
 	}
 	if stream.Storage == jetstream.MemoryStorage {
-		return int64(tier.Memory), tier.Limits.MaxMemory * copies
+		return limits.MaxMemory / copies
 	}
-	return int64(tier.Store), tier.Limits.MaxStore * copies
+	return limits.MaxStore / copies
 }
 
 // sourceReplicas returns the replicas of each consumed stream that answers.

@@ -65,7 +65,6 @@ type Store struct {
 	once, optional, required broker.API
 
 	prepared       sync.Once
-	room           roomWarnings
 	census         census
 	taken          sync.Map // the keys of the letters that calls in this process have
 	warnedOfNotes  atomic.Bool
@@ -98,7 +97,10 @@ func (s *Store) Prepare(ctx context.Context, source string) {
 			if stream.CachedInfo().Config.Retention == jetstream.InterestPolicy {
 				broker.WarnOfLoss(s.config.Log, "Retention", "the dead-letter stream confirms, and then drops, a letter that no consumer of its own waits for")
 			}
-			s.checkRoom(ctx, stream.CachedInfo())
+			// Letters that use up the account make every publish fail. A stream with MaxBytes has its share set aside.
+			if config := stream.CachedInfo().Config; config.MaxBytes <= 0 && s.link.AccountLimit(ctx, config) > 0 {
+				s.config.Log.Warn("the account's storage is limited and the dead-letter stream's is not: give the stream MaxBytes", zap.String("stream", config.Name))
+			}
 		}
 	})
 }
@@ -131,7 +133,6 @@ func (s *Store) Put(ctx context.Context, m Message) error {
 		if domain, err = s.domain(ctx); err != nil {
 			return err
 		}
-		s.checkRoom(ctx, stream.CachedInfo())
 		if own := int(stream.CachedInfo().Config.MaxMsgSize); own > 0 {
 			maxSize = min(maxSize, own)
 		}
