@@ -51,9 +51,24 @@ func traffic(t *testing.T, url string, b *broker) (stop func()) {
 
 // roles splits the cluster by who leads the consumer.
 func roles(cluster natstest.Cluster, b *broker) (leader *natstest.Server, followers natstest.Cluster) {
-	name := b.info().Cluster.Leader
-	at := slices.IndexFunc(cluster, func(s *natstest.Server) bool { return s.Name() == name })
+	var at int
+	testkit.Until(b.t, "the consumer has a leader", func() bool {
+		name := b.info().Cluster.Leader
+		at = slices.IndexFunc(cluster, func(s *natstest.Server) bool { return s.Name() == name })
+		return at >= 0
+	})
 	return cluster[at], slices.Delete(slices.Clone(cluster), at, at+1)
+}
+
+// stepDown makes one of the API's calls that start an election.
+func (b *broker) stepDown(call string) {
+	b.eventually("a leader steps down", func(ctx context.Context) error {
+		reply, err := b.Conn().RequestWithContext(ctx, "$JS.API."+call, nil)
+		if err == nil && !bytes.Contains(reply.Data, []byte(`"success":true`)) {
+			return errors.New(string(reply.Data))
+		}
+		return err
+	})
 }
 
 func TestThirtyRollingStopsOnACluster(t *testing.T) {
@@ -93,15 +108,8 @@ func TestClusterFaultsLoseNothing(t *testing.T) {
 	}
 	for name, fault := range map[string]func(*broker, *natstest.Server){
 		"step-down": func(b *broker, _ *natstest.Server) {
-			for _, api := range []string{"$JS.API.CONSUMER.LEADER.STEPDOWN.ORDERS.billing", "$JS.API.STREAM.LEADER.STEPDOWN.ORDERS"} {
-				b.eventually("a leader steps down", func(ctx context.Context) error {
-					reply, err := b.Conn().RequestWithContext(ctx, api, nil)
-					if err == nil && !bytes.Contains(reply.Data, []byte(`"success":true`)) {
-						return errors.New(string(reply.Data))
-					}
-					return err
-				})
-			}
+			b.stepDown("CONSUMER.LEADER.STEPDOWN.ORDERS.billing")
+			b.stepDown("STREAM.LEADER.STEPDOWN.ORDERS")
 		},
 		"node loss": func(_ *broker, leader *natstest.Server) { leader.Crash() },
 		"lame duck": func(_ *broker, leader *natstest.Server) { leader.LameDuck() },

@@ -20,7 +20,10 @@ const removedUnhandled = "the stream removed messages"
 func (b *broker) limitOrders(change func(*jetstream.StreamConfig)) {
 	config := b.stream("ORDERS").Config
 	change(&config)
-	must(b.UpdateStream(b.t.Context(), config))
+	b.eventually("the stream is updated", func(ctx context.Context) error {
+		_, err := b.UpdateStream(ctx, config)
+		return err
+	})
 }
 
 // wantRemoved waits until the log has counted n messages, and fails if the stop leaves it at another number.

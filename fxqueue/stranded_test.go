@@ -194,7 +194,7 @@ func TestTheExitAgreesWithTheServerAfterAFault(t *testing.T) {
 			case "restart":
 				leader.Restart()
 			case "step-down":
-				must(b.Conn().Request("$JS.API.CONSUMER.LEADER.STEPDOWN.ORDERS.billing", nil, testkit.Patience))
+				b.stepDown("CONSUMER.LEADER.STEPDOWN.ORDERS.billing")
 			case "node loss":
 				leader.Crash()
 			}
