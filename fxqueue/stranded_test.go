@@ -179,7 +179,7 @@ func TestTheExitAgreesWithTheServerAfterAFault(t *testing.T) {
 				through = followers[0]
 			}
 			proxy := natstest.NewProxy(t, through.Addr())
-			a := start(t, proxy.URL(), consume(c), deadline(testkit.Patience), timers(func(t *fxqueue.Timers) {
+			a := start(t, proxy.URL(), consume(c), deadline(10*time.Second), timers(func(t *fxqueue.Timers) {
 				*t = fxqueue.DefaultTimers()
 				t.Consume.Feed.MaxWait = time.Hour // an election forgets a hand-back that came before it
 				if !testkit.Soak() {
@@ -207,10 +207,13 @@ func TestTheExitAgreesWithTheServerAfterAFault(t *testing.T) {
 			b.send(1) // the server delivers all that is due before this one
 			testkit.Until(t, "the rest is handled", func() bool { l.mu.Lock(); defer l.mu.Unlock(); return l.times[last] > 0 })
 			next.stop()
-			// The reverse can happen: the server counts a delivery that it knows to have failed like any other.
-			stranded := b.info().NumAckPending
-			if stranded > 0 && err == nil {
-				t.Errorf("the stop succeeded with %d messages stranded", stranded)
+			// Not NumAckPending: a new leader on 2.10 can go on counting a message whose ack it has stored.
+			info := b.info()
+			handled, _ := l.count()
+			stranded := b.sent - handled
+			// A stop may fail with nothing stranded, as when a new leader has to deliver a handled message again.
+			if err == nil && (stranded > 0 || info.AckFloor.Stream < info.Delivered.Stream) {
+				t.Errorf("the stop succeeded with %d messages stranded, and the ack floor at %d of %d", stranded, info.AckFloor.Stream, info.Delivered.Stream)
 			}
 			t.Logf("%s: %d stranded, and the stop says %v", fault, stranded, err)
 		})
