@@ -16,9 +16,9 @@ const (
 
 	// Dips come at multiples of a period by the wall clock, so that routes and replicas
 	// that share a backend dip together and do not measure each other's queues.
-	// The period doubles until a dip takes no more than dipCost of it.
-	minDipPeriod, maxDipPeriod = 4 * time.Second, 32 * time.Second
-	dipCost                    = 0.05
+	// A dip takes a few latencies, so the period of a slow route doubles until it is many.
+	minDipPeriod, maxDipPeriod = 8 * time.Second, 32 * time.Second
+	dipPeriodLatencies         = 120
 
 	// A limit that is full should turn over many times in this period. If it does not
 	// do so twice, the requests in flight are stuck, and review deals with them.
@@ -54,7 +54,6 @@ type dip struct {
 	scheduled bool          // so others on the same backend dip too
 	ceiling   float64       // the limit before the dip, and the most after it
 	previous  time.Duration // the latency before the limit was last halved
-	length    time.Duration
 }
 
 func newController(now time.Duration, critical bool, capacity pace) *controller {
@@ -145,7 +144,6 @@ func (c *controller) drainTo(limit float64) { c.limit, c.drainedAt = max(limit, 
 // measure ends a dip if the latency is as expected, or if halving the limit did not change it.
 func (c *controller) measure(now time.Duration) {
 	d, w := c.dip, &c.window
-	d.length += now - c.drainedAt
 	switch {
 	case w.lost > most*w.ended:
 		d.ceiling, d.previous = c.allowance(c.limit), 0
@@ -166,7 +164,7 @@ func (c *controller) measure(now time.Duration) {
 		return
 	}
 	period := minDipPeriod
-	for period < maxDipPeriod && d.length > scale(period, dipCost) {
+	for period < maxDipPeriod && period < dipPeriodLatencies*c.capacity.latency {
 		period *= 2
 	}
 	c.dip, c.nextDip = nil, nextDip(now, period)
@@ -175,7 +173,7 @@ func (c *controller) measure(now time.Duration) {
 
 // nextDip is a multiple of period, but not one that is about to begin.
 func nextDip(now, period time.Duration) time.Duration {
-	return (now + period/4).Truncate(period) + period
+	return (now + period/8).Truncate(period) + period
 }
 
 // adjust raises the limit while latency shows that the backend has room.

@@ -2,8 +2,6 @@ package limiter
 
 import (
 	"math"
-	"runtime"
-	"runtime/metrics"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,51 +11,32 @@ const (
 	// Reading the run queue takes the scheduler's lock, so until the CPU is short it is sampled.
 	sampleEvery = 25 * time.Millisecond
 
-	// A spell is a shortage when requests wait this long at two new highs of the
-	// queue, some time apart. A probe waits as long as they do, and has a second.
-	harmfulWait         = 800 * time.Millisecond
-	minSpell, highsGap  = time.Second, 200 * time.Millisecond
-	minGrowth, newHigh  = 6, 1.1
-	minShareOfCPUs      = 0.25 // that requests must spend in handlers, for refusing them to save anything
-	rateSmoothing       = time.Second
-	keptWait, keptQueue = 150 * time.Millisecond, 2 // of a short CPU, so that it never idles
+	// A spell is a shortage when the queue holds this much work at two new highs, some time
+	// apart, and requests are seen to wait so long. A probe waits as they do, and has a second.
+	harmfulWait        = 800 * time.Millisecond
+	minSpell, highsGap = time.Second, 200 * time.Millisecond
+	minGrowth, newHigh = 6, 1.1
+	// A cap on streams or connections can stop the growth, so a lasting wait this long is enough alone.
+	hopelessWait = 3 * time.Second
+	// Refusing saves nothing unless requests spend this share of the CPUs' time in handlers.
+	minShareOfCPUs = 0.25
+
+	rateSmoothing = time.Second
+	// While the CPU is short, this much of a queue is let stand, so that it never idles.
+	keptWait, keptQueue = 150 * time.Millisecond, 2
 	// A request wakes a few goroutines besides its own, such as its connection's reader and writer.
 	helpers = 4
 
 	// If refusing everything for this long leaves the queue long, it is background work. A flood
 	// that outruns refusals looks the same, so the allowance is bounded and tested again.
 	futileAfter, maxBackground, retestAfter = 650 * time.Millisecond, 1000, 10 * time.Second
+	shrunk                                  = 0.9                    // a queue that falls to this share is draining
+	maxPause                                = 100 * time.Millisecond // that counts as refusing: the process may have been frozen
 )
 
 // processCPU is shared, since all servers of a process wait in one run queue. A synctest
 // bubble's clock is in the past, so its requests never take a sample or start the timer.
 var processCPU = newCPUGuard(newGoScheduler(), clock())
-
-// scheduler is what the guard needs of Go's, so that tests can simulate it.
-type scheduler interface {
-	// runQueue counts the goroutines that wait for a CPU, and the CPUs. Calls must not overlap.
-	runQueue() (runnable, cpus float64)
-	// takeTurn pauses for sampleEvery, joins the end of the run queue, and calls back from its head.
-	takeTurn(then func(now time.Duration))
-}
-
-type goScheduler []metrics.Sample
-
-func newGoScheduler() goScheduler {
-	return goScheduler{{Name: "/sched/goroutines/runnable:goroutines"}, {Name: "/sched/gomaxprocs:threads"}}
-}
-
-func (s goScheduler) runQueue() (runnable, cpus float64) {
-	metrics.Read(s)
-	return float64(s[0].Value.Uint64()), float64(s[1].Value.Uint64())
-}
-
-func (goScheduler) takeTurn(then func(now time.Duration)) {
-	time.AfterFunc(sampleEvery, func() {
-		runtime.Gosched() // a timer's goroutine begins at the head of the queue
-		then(clock())
-	})
-}
 
 // cpuGuard refuses requests while more of them come than the CPUs can serve.
 //
@@ -74,25 +53,31 @@ type cpuGuard struct {
 	sampledAt       atomic.Int64 // written under mu
 	short           atomic.Bool  // written under mu
 
-	mu           sync.Mutex
-	counted      int64   // admitted, at the last sample
-	rate         float64 // admissions a second, of late
-	spell        spell
-	turnBegan    time.Duration // zero unless the timer is running
-	lastTurn     time.Duration // how long the one before waited
-	background   float64       // runnable goroutines that refusing did not remove
-	backgroundAt time.Duration
+	mu               sync.Mutex
+	totals           totals        // at the last sample
+	latency, endedAt time.Duration // of the requests that ended last
+	rate             float64       // admissions a second, of late
+	spell            spell
+	turnBegan        time.Duration // zero unless the timer is running
+	lastTurn         time.Duration // how long the one before waited
+	background       float64       // runnable goroutines that refusing did not remove
+	backgroundAt     time.Duration
 
 	roomAt, refusedAt time.Duration
+	refusing          time.Duration // for how long since roomAt
+	refusingFrom      float64       // the queue then
 }
+
+type totals struct{ ended, admitted, handlerTime int64 }
 
 type spell struct {
 	began                 time.Duration // zero if there is none
 	handlerTime           int64         // when it began
 	minQueue, minInFlight float64
 	high                  float64
-	highAt                time.Duration // of the last high that was judged
-	wait                  float64       // of requests then, in seconds
+	work, workBefore      float64       // in the queue at that high and at an earlier one, in seconds
+	highAt                time.Duration // when workBefore was set
+	grewAt                time.Duration // when the two were last harmful
 }
 
 func newCPUGuard(s scheduler, now time.Duration) *cpuGuard {
@@ -121,10 +106,9 @@ func (g *cpuGuard) hasRoom(now time.Duration, critical bool) (ok bool, event *Ev
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	now = g.updateRate(now)
+	now = g.advance(now)
 	queue, cpus := g.scheduler.runQueue()
-	ended := g.ended.Load() // first, so that in flight is never negative
-	inFlight := float64(g.admitted.Load() - ended)
+	inFlight := float64(g.totals.admitted - g.totals.ended)
 	if now-g.backgroundAt > retestAfter {
 		g.background = 0
 	}
@@ -136,7 +120,8 @@ func (g *cpuGuard) hasRoom(now time.Duration, critical bool) (ok bool, event *Ev
 	case g.short.Load():
 	case g.findsShortage(now, queue, cpus, inFlight):
 		g.short.Store(true)
-		g.spell, g.roomAt, g.refusedAt = spell{}, now, now
+		g.spell, g.refusedAt = spell{}, now
+		g.noteRoom(now, queue)
 		event = &Event{Engaged: true, Reason: "requests are queueing for the CPU"}
 	default:
 		return true, nil
@@ -147,13 +132,19 @@ func (g *cpuGuard) hasRoom(now time.Duration, critical bool) (ok bool, event *Ev
 	return ok, event
 }
 
-// updateRate returns the time to go on with: now was read before the lock, and may be older than the last sample.
-func (g *cpuGuard) updateRate(now time.Duration) time.Duration {
+// advance brings the figures up to date, and returns the time to go on with: now was read
+// before the lock, and may be older than the last sample.
+func (g *cpuGuard) advance(now time.Duration) time.Duration {
 	passed := max(now-time.Duration(g.sampledAt.Load()), 0)
-	admitted := g.admitted.Load()
-	g.rate = (g.rate*rateSmoothing.Seconds() + float64(admitted-g.counted)) / (rateSmoothing + passed).Seconds()
-	g.counted = admitted
-	return time.Duration(g.sampledAt.Add(int64(passed)))
+	now = time.Duration(g.sampledAt.Add(int64(passed)))
+	old := g.totals
+	g.totals = totals{g.ended.Load(), g.admitted.Load(), g.handlerTime.Load()} // in this order, in flight is never negative
+	g.rate = (g.rate*rateSmoothing.Seconds() + float64(g.totals.admitted-old.admitted)) / (rateSmoothing + passed).Seconds()
+	if ended := g.totals.ended - old.ended; ended > 0 {
+		g.latency, g.endedAt = time.Duration((g.totals.handlerTime-old.handlerTime)/ended), now
+	}
+	g.refusing += min(passed, maxPause)
+	return now
 }
 
 // findsShortage takes a sample into the current spell.
@@ -164,33 +155,45 @@ func (g *cpuGuard) findsShortage(now time.Duration, queue, cpus, inFlight float6
 		return false
 	}
 	if s.began == 0 {
-		*s = spell{began: now, handlerTime: g.handlerTime.Load(), minQueue: queue, minInFlight: inFlight}
+		*s = spell{began: now, handlerTime: g.totals.handlerTime, minQueue: queue, minInFlight: inFlight}
 	}
 	if g.turnBegan == 0 {
 		g.turnBegan, g.lastTurn = now, 0
 		g.scheduler.takeTurn(g.endTurn)
 	}
 	s.minQueue, s.minInFlight = min(s.minQueue, queue), min(s.minInFlight, inFlight)
-	if queue < newHigh*s.high {
-		return false
-	}
-	if s.high = queue; now-s.highAt < highsGap {
-		return false
+	growth, rate := queue-max(s.minQueue, g.background), max(g.rate, 1)
+	if queue >= newHigh*s.high {
+		s.noteHigh(now, queue, growth/rate)
 	}
 
 	// What the queue has grown by may be background work too. It is requests only as far
 	// as they are seen to wait: before their handlers, as the timer does, or inside them.
 	// The timer's turn tells of a queue that has since grown, hence the factor.
-	growth := queue - max(s.minQueue, g.background)
-	seen := g.rate*2*max(g.lastTurn, now-g.turnBegan).Seconds() + inFlight - s.minInFlight
-	inHandlers := inFlight + float64(g.handlerTime.Load()-s.handlerTime)/float64(now-s.began+1)
-	before := s.wait
-	s.highAt, s.wait = now, min(growth, seen)/max(g.rate, 1)
-	if min(growth, seen) < minGrowth || inHandlers < minShareOfCPUs*cpus {
-		s.wait = 0
+	before := rate * 2 * max(g.lastTurn, now-g.turnBegan).Seconds()
+	inside := min(inFlight-s.minInFlight, rate*max(g.latency, now-g.endedAt).Seconds())
+	waiting := min(growth, max(before, inside))
+	inHandlers := inFlight + float64(g.totals.handlerTime-s.handlerTime)/float64(now-s.began+1)
+	switch {
+	case waiting < minGrowth || inHandlers < minShareOfCPUs*cpus:
+		return false
+	case now-s.grewAt < minSpell:
+		return waiting > rate*harmfulWait.Seconds()
+	default:
+		return waiting > rate*hopelessWait.Seconds() && now-s.began > calmPeriod
 	}
-	// HTTP/2 is read in batches, each a multiple of the last, so a very long wait makes up for a shorter one.
-	return now-s.began >= minSpell && math.Sqrt(before*s.wait) > harmfulWait.Seconds()
+}
+
+// noteHigh takes a new high of the queue, and the seconds of work that it has grown by.
+func (s *spell) noteHigh(now time.Duration, queue, work float64) {
+	if now-s.highAt >= highsGap {
+		s.highAt, s.workBefore = now, s.work
+	}
+	s.high, s.work = queue, work
+	// HTTP/2 is read in batches, each a multiple of the last, so a very long queue makes up for a shorter one.
+	if now-s.began >= minSpell && math.Sqrt(s.work*s.workBefore) > harmfulWait.Seconds() {
+		s.grewAt = now
+	}
 }
 
 // endTurn ends the spell if the queue is empty, which requests cannot see between bursts.
@@ -214,8 +217,11 @@ func (g *cpuGuard) queueIsShort(now time.Duration, critical bool, queue, cpus, i
 	}
 	// Where a few long requests fill the CPUs, the helpers would be most of the queue.
 	waiting := max(queue-helpers, min(queue, inFlight+1-cpus)) - g.background
+	if queue < shrunk*g.refusingFrom { // refusing helps
+		g.noteRoom(now, queue)
+	}
 	// Requests in flight may be what is queueing, with the new ones that they hold up, and need time to end.
-	futile := now-g.roomAt > calmPeriod || now-g.roomAt > futileAfter && waiting > allowed+2*inFlight
+	futile := now-g.roomAt > calmPeriod || g.refusing > futileAfter && waiting > allowed+2*inFlight
 	switch {
 	case waiting <= allowed:
 	case futile:
@@ -223,6 +229,10 @@ func (g *cpuGuard) queueIsShort(now time.Duration, critical bool, queue, cpus, i
 	default:
 		return false
 	}
-	g.roomAt = now
+	g.noteRoom(now, queue)
 	return true
+}
+
+func (g *cpuGuard) noteRoom(now time.Duration, queue float64) {
+	g.roomAt, g.refusing, g.refusingFrom = now, 0, queue
 }

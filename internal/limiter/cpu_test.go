@@ -279,6 +279,40 @@ func TestCPUShortageIsFoundAtALowRate(t *testing.T) {
 	}
 }
 
+// The clients are many, and never more: the queue jumps and stands.
+func TestAHopelessQueueIsCutThoughItDoesNotGrow(t *testing.T) {
+	p := newProcessor(.002)
+	p.multiplexed = true
+	c := p.client(false)
+	p.loop(c, 2500, 12)
+	if p.run(); c.shed == 0 {
+		t.Errorf("nothing was shed, with waits of up to %.1f s", c.longestWait)
+	}
+}
+
+func TestAFreezeIsNeitherAShortageNorBackgroundWork(t *testing.T) {
+	freeze := func(p *processor, at float64) {
+		p.after(at, func() { p.queue = append([]func() float64{func() float64 { return 1 }}, p.queue...) })
+	}
+	p := newProcessor(.002)
+	c := p.client(false)
+	p.loop(c, 64, 10)
+	freeze(p, 3)
+	freeze(p, 7)
+	if p.run(); c.shed > 0 {
+		t.Errorf("shed %d requests of a few clients", c.shed)
+	}
+
+	p = newProcessor(.002)
+	later := p.client(false)
+	p.offer(p.client(false), 1000, 0, 7)
+	p.offer(later, 1000, 7, 10)
+	freeze(p, 5)
+	if p.run(); later.longestWait > .5 {
+		t.Errorf("after a freeze during a shortage, requests waited up to %.1f s", later.longestWait)
+	}
+}
+
 func TestBackgroundWorkStopsCounting(t *testing.T) {
 	p := newProcessor(.002)
 	surge, later := p.client(false), p.client(false)

@@ -115,7 +115,10 @@ var hashSeed = maphash.MakeSeed()
 
 // hit counts a request, and reports the one that makes minHits in this period.
 func (t *endpoints) hit(b branch, period int64) bool {
-	hash := maphash.Comparable(hashSeed, b.from) ^ maphash.String(hashSeed, b.segment) + uint64(period)<<40
+	hash := (maphash.Comparable(hashSeed, b.from) ^ maphash.Comparable(hashSeed, period) ^ maphash.String(hashSeed, b.segment)) &^ 1
+	if b.segment == wildcard { // one request counts for a name and then for the wildcard, so they must not share a slot
+		hash++
+	}
 	slot, tag := &t.hits[hash%uint64(len(t.hits))], uint32(hash>>40)<<8
 	count := slot.Load() ^ tag
 	if count > minHits { // another branch's

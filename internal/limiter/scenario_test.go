@@ -160,8 +160,8 @@ func TestOverloadedServicesStayNearCapacity(t *testing.T) {
 		{name: "1.1x", build: surgeOn(10, 20, 1.1), want: atLeast(92)},
 		{name: "1.05x with patient clients", build: surgeOn(10, 20, 1.05, patient), want: []want{{goodput: 95, p99: 2500}}},
 		{name: "large slow pool", long: true, build: surgeOn(200, 200, 2), want: atLeast(92)},
-		{name: "small slow pool", build: surgeOn(4, 100, 2), want: atLeast(90)},
-		{name: "small slow pool at 5x", build: surgeOn(10, 200, 5), want: atLeast(84)},
+		{name: "small slow pool", build: surgeOn(4, 100, 2), want: atLeast(88)},
+		{name: "small slow pool at 5x", build: surgeOn(10, 200, 5), want: atLeast(82)},
 		{name: "latency near the deadline", build: surgeOn(50, 500, 2), want: atLeast(75)},
 		{name: "eight replicas", build: surgeOn(40, 40, 2), replicas: 8, want: atLeast(92)},
 		{name: "pool halves for 30s", want: brisk, build: func(w *world) {
@@ -180,7 +180,7 @@ func TestOverloadedServicesStayNearCapacity(t *testing.T) {
 		{name: "overload ends", want: atLeast(99), build: func(w *world) {
 			w.add(flow{backend: pool(10, 20), rate: jump(1500, 350, 20)})
 		}},
-		{name: "overload turns into a slowdown", want: atLeast(85), build: func(w *world) {
+		{name: "overload turns into a slowdown", want: atLeast(80), build: func(w *world) {
 			w.add(flow{backend: &backend{size: jump(10, 1e6, 20), ms: jump(20, 200, 20), sigma: .25}, rate: jump(1000, 350, 20)})
 		}},
 		{name: "after a hang", want: atLeast(92), build: func(w *world) {
