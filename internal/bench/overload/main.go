@@ -1,8 +1,8 @@
 //go:build unix
 
-// Overload measures fxhttp's adaptive limits under more load than a service can take, in about two minutes.
+// Overload measures the adaptive limits under more load than a service can take, in about six minutes.
 //
-//	go run -C internal/bench ./overload [-for 10s] [-work 2ms] [cpu] [postgres] [peers]
+//	go run -C internal/bench ./overload [-for 25s] [-rows regexp] [cpu] [background] [postgres] [peers]
 package main
 
 import (
@@ -10,12 +10,13 @@ import (
 	"fmt"
 	"log"
 	"os"
+	"regexp"
 	"time"
 )
 
 var (
-	length   = flag.Duration("for", 10*time.Second, "how long each overload on real sockets lasts")
-	work     = flag.Duration("work", 2*time.Millisecond, "the CPU time of a request in the cpu rows")
+	length   = flag.Duration("for", 25*time.Second, "how long each overload on real sockets lasts")
+	only     = regexp.MustCompile("")
 	adaptive = flag.Bool("adaptive", true, "false measures the service on real sockets without its adaptive limits")
 )
 
@@ -24,15 +25,16 @@ func main() {
 		serve()
 		return
 	}
+	flag.TextVar(only, "rows", regexp.MustCompile(""), "a regexp of the cpu and postgres rows to run")
 	flag.Parse()
-	parts := map[string]func() error{"cpu": cpu, "postgres": postgres, "peers": peers}
+	parts := map[string]func() error{"cpu": cpu, "background": background, "postgres": postgres, "peers": peers}
 	names := flag.Args()
 	if len(names) == 0 {
-		names = []string{"cpu", "postgres", "peers"}
+		names = []string{"cpu", "background", "postgres", "peers"}
 	}
 	for _, name := range names {
 		if parts[name] == nil {
-			log.Fatalf("there is no benchmark %q: use cpu, postgres or peers", name)
+			log.Fatalf("there is no benchmark %q: use cpu, background, postgres or peers", name)
 		}
 		if err := parts[name](); err != nil {
 			log.Fatalf("%s: %v", name, err)

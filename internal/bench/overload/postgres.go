@@ -13,7 +13,8 @@ import (
 
 const poolSize = 10
 
-// postgres overloads a service whose requests each hold a connection of its pool for 20 ms.
+// postgres overloads one endpoint of a mounted chi router, whose requests each hold a
+// connection of the pool for 20 ms. Another endpoint has no need of the database.
 func postgres() error {
 	dir, err := os.MkdirTemp("", "postgres")
 	if err != nil {
@@ -26,25 +27,37 @@ func postgres() error {
 	}
 	defer stop()
 
-	fmt.Println("| three times the pool's capacity | peak a second | good a second | ratio | exit code after SIGTERM | met |")
-	fmt.Println("| --- | --- | --- | --- | --- | --- |")
-	for _, protocol := range []string{http1, http2} {
-		s, err := startService(fmt.Sprintf("DATABASE_URL=host=%s user=app dbname=postgres pool_max_conns=%d", dir, poolSize))
+	fmt.Println("| three times the pool's capacity | peak a second | good a second | ratio | the other endpoint keeps | failed ready probes in a row | exit code after SIGTERM | met |")
+	fmt.Println("| --- | --- | --- | --- | --- | --- | --- | --- |")
+	for _, row := range []struct{ pool, protocol string }{{sqlPool, http1}, {pgxPool, http2}} {
+		name := row.pool + ", " + row.protocol
+		if !only.MatchString(name) {
+			continue
+		}
+		s, err := startService("POOL="+row.pool, fmt.Sprintf("DATABASE_URL=host=%s user=app dbname=postgres", dir))
 		if err != nil {
 			return err
 		}
-		do := get(newTransport(protocol), s.url+"/work")
-		capacity := peak(do, 2*poolSize)
-		t := offer(do, phase{.7 * capacity, 2 * time.Second}, phase{3 * capacity, *length})
+		reports, orders := get(newTransport(row.protocol), s.url+"/reports/{id}"), get(newTransport(row.protocol), s.url+"/orders/{id}")
+		capacity := peak(reports, 2*poolSize)
 
+		const warmUp, healthyRate = 2 * time.Second, 100
 		var wg sync.WaitGroup
-		wg.Go(func() { offer(do, phase{}, phase{3 * capacity, 2 * time.Second}) })
+		var healthy *tally
+		wg.Go(func() { healthy = offer(orders, phase{healthyRate, warmUp}, phase{healthyRate, *length}) })
+		stopProbes := probe(s.url+"/health/ready", 200*time.Millisecond)
+		t := offer(reports, phase{.7 * capacity, warmUp}, phase{3 * capacity, *length})
+		unready := stopProbes()
+		wg.Wait()
+
+		wg.Go(func() { offer(reports, phase{}, phase{3 * capacity, 2 * time.Second}) })
 		time.Sleep(time.Second)
 		code := s.stop()
 		wg.Wait()
 
-		good := float64(t.good.Load()) / length.Seconds()
-		fmt.Printf("| %s | %.0f | %.0f | %.2f | %d | %s |\n", protocol, capacity, good, good/capacity, code, yes(good >= .9*capacity && code == 0))
+		good, kept := float64(t.good.Load())/length.Seconds(), float64(healthy.good.Load())/float64(healthy.sent.Load())
+		fmt.Printf("| %s | %.0f | %.0f | %.2f | %.3f | %d | %d | %s |\n", name, capacity, good, good/capacity, kept, unready, code,
+			yes(good >= .9*capacity && kept >= .995 && unready == 0 && code == 0))
 	}
 	return nil
 }

@@ -3,7 +3,6 @@
 package main
 
 import (
-	"bufio"
 	"context"
 	"fmt"
 	"log"
@@ -11,15 +10,19 @@ import (
 	"os"
 	"os/exec"
 	"strconv"
-	"strings"
 	"syscall"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgxpool"
 	"go.uber.org/fx"
 	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	pb "google.golang.org/grpc/interop/grpc_testing"
+	"google.golang.org/grpc/status"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
+	"github.com/fxgrace/fxgrace/fxgrpc"
 	"github.com/fxgrace/fxgrace/fxhealth"
 	"github.com/fxgrace/fxgrace/fxhttp"
 )
@@ -27,29 +30,63 @@ import (
 // childVariable makes this program the service, so that it has a scheduler of its own.
 const childVariable = "OVERLOAD_SERVICE"
 
-// serve runs the service, and prints its address.
+// serve runs the service, and prints its two addresses.
 func serve() {
-	route := any(newComputeRoute)
+	routes := computeService
 	if os.Getenv("DATABASE_URL") != "" {
-		route = newQueryRoute
+		routes = queryService
 	}
-	fx.New(fxdrain.Module, fxhealth.Module, fxhttp.Module, fx.NopLogger, fx.Supply(zap.NewNop()),
-		fx.Provide(fxhttp.AsRoute(route)),
-		fx.Invoke(func(seq *fxdrain.Sequence, s *fxhttp.Server) {
+	fx.New(fxdrain.Module, fxhealth.Module, fxhttp.Module, fxgrpc.Module, fx.NopLogger, fx.Supply(zap.NewNop()), routes,
+		fx.Invoke(func(seq *fxdrain.Sequence, h *fxhttp.Server, g *fxgrpc.Server) {
 			go func() { // ends with the process
 				<-seq.Started()
-				fmt.Println(s.Addr())
+				fmt.Println(h.Addr(), g.Addr())
 			}()
 		}),
 	).Run()
 }
 
-func newComputeRoute() (fxhttp.Route, error) {
-	work, err := time.ParseDuration(os.Getenv("WORK"))
+var computeService = fx.Options(
+	fx.Provide(newComputer, fxhttp.AsRoute(computer.route), fxhttp.AsRoute(newJobRoute)),
+	fx.Invoke(func(s *fxgrpc.Server, c computer) { pb.RegisterTestServiceServer(s, c) }))
+
+// computer does the same work for HTTP and gRPC.
+type computer struct {
+	pb.UnimplementedTestServiceServer
+
+	work time.Duration
+}
+
+func newComputer() (c computer, err error) {
+	c.work, err = time.ParseDuration(os.Getenv("WORK"))
+	return c, err
+}
+
+func (c computer) route() fxhttp.Route {
 	return fxhttp.Route{Pattern: "GET /work", Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		compute(work)
+		compute(c.work)
 		fmt.Fprintln(w, "done")
-	})}, err
+	})}
+}
+
+func (c computer) EmptyCall(context.Context, *pb.Empty) (*pb.Empty, error) {
+	compute(c.work)
+	return &pb.Empty{}, nil
+}
+
+const jobLength = 10 * time.Second
+
+func newJobRoute() fxhttp.Route {
+	return fxhttp.Route{Pattern: "GET /job", Handler: http.HandlerFunc(func(http.ResponseWriter, *http.Request) {
+		end := time.Now().Add(jobLength)
+		for range 32 {
+			go func() {
+				for time.Now().Before(end) {
+					compute(time.Millisecond)
+				}
+			}()
+		}
+	})}
 }
 
 // compute keeps a CPU busy for a time, not counting the gaps in which it did not run.
@@ -62,23 +99,10 @@ func compute(work time.Duration) {
 	}
 }
 
-func newQueryRoute(lc fx.Lifecycle) (fxhttp.Route, error) {
-	pool, err := pgxpool.New(context.Background(), os.Getenv("DATABASE_URL"))
-	if err != nil {
-		return fxhttp.Route{}, err
-	}
-	lc.Append(fx.StopHook(pool.Close))
-	return fxhttp.Route{Pattern: "GET /work", Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if _, err := pool.Exec(r.Context(), "SELECT pg_sleep(0.02)"); err != nil {
-			w.WriteHeader(http.StatusInternalServerError)
-		}
-	})}, nil
-}
-
 // service is a child process that runs serve.
 type service struct {
-	cmd *exec.Cmd
-	url string
+	cmd           *exec.Cmd
+	url, grpcAddr string
 }
 
 func startService(env ...string) (*service, error) {
@@ -88,7 +112,8 @@ func startService(env ...string) (*service, error) {
 	}
 	cmd := exec.Command(self)
 	cmd.Env = append([]string{childVariable + "=1", "HTTP_ADDR=127.0.0.1:0", "HTTP_UNENCRYPTED_HTTP2=true",
-		"HTTP_ADAPTIVE=" + strconv.FormatBool(*adaptive), "DRAIN_DELAY=200ms", "HTTP_QUIET_PERIOD=0s", "HTTP_IDLE_GRACE=500ms"}, env...)
+		"HTTP_ADAPTIVE=" + strconv.FormatBool(*adaptive), "DRAIN_DELAY=200ms", "HTTP_QUIET_PERIOD=0s", "HTTP_IDLE_GRACE=500ms",
+		"GRPC_ADDR=127.0.0.1:0", "GRPC_ADAPTIVE=" + strconv.FormatBool(*adaptive), "GRPC_QUIET_PERIOD=0s"}, env...)
 	cmd.Stderr = log.Writer()
 	out, err := cmd.StdoutPipe()
 	if err != nil {
@@ -97,11 +122,11 @@ func startService(env ...string) (*service, error) {
 	if err := cmd.Start(); err != nil {
 		return nil, err
 	}
-	addr, err := bufio.NewReader(out).ReadString('\n')
-	if err != nil {
+	var addr, grpcAddr string
+	if _, err := fmt.Fscanln(out, &addr, &grpcAddr); err != nil {
 		return nil, fmt.Errorf("the service did not start: %w", cmd.Wait())
 	}
-	return &service{cmd, "http://" + strings.TrimSpace(addr)}, nil
+	return &service{cmd, "http://" + addr, grpcAddr}, nil
 }
 
 // stop sends SIGTERM and returns the exit code.
@@ -109,4 +134,18 @@ func (s *service) stop() int {
 	_ = s.cmd.Process.Signal(syscall.SIGTERM) // if it has exited, the code says so
 	_ = s.cmd.Wait()
 	return s.cmd.ProcessState.ExitCode()
+}
+
+// client returns a way to ask for the service's work, and one to close its connections.
+func (s *service) client(protocol string) (do request, hangUp func(), err error) {
+	if protocol != gRPC {
+		transport := newTransport(protocol)
+		return get(transport, s.url+"/work"), transport.CloseIdleConnections, nil
+	}
+	conn, err := grpc.NewClient("passthrough:///"+s.grpcAddr, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	statuses := map[codes.Code]int{codes.OK: http.StatusOK, codes.ResourceExhausted: http.StatusServiceUnavailable}
+	return func(ctx context.Context) int {
+		_, err := pb.NewTestServiceClient(conn).EmptyCall(ctx, &pb.Empty{})
+		return statuses[status.Code(err)]
+	}, func() { _ = conn.Close() }, err
 }

@@ -7,6 +7,8 @@ import (
 	"io"
 	"math/rand/v2"
 	"net/http"
+	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -63,7 +65,7 @@ func peak(do request, clients int) float64 {
 	began := time.Now()
 	for range clients {
 		wg.Go(func() {
-			for time.Since(began) < 1500*time.Millisecond {
+			for time.Since(began) < 2*time.Second {
 				t.send(do, patience)
 			}
 		})
@@ -72,7 +74,7 @@ func peak(do request, clients int) float64 {
 	return float64(t.good.Load()) / time.Since(began).Seconds()
 }
 
-const http1, http2 = "HTTP/1.1", "HTTP/2"
+const http1, http2, gRPC = "HTTP/1.1", "HTTP/2", "gRPC"
 
 // newTransport keeps every connection that it opens, as a proxy would.
 func newTransport(protocol string) *http.Transport {
@@ -82,9 +84,10 @@ func newTransport(protocol string) *http.Transport {
 	return t
 }
 
+// get puts a new number in place of an {id} in the URL each time.
 func get(t *http.Transport, url string) request {
 	return func(ctx context.Context) int {
-		req, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
+		req, err := http.NewRequestWithContext(ctx, http.MethodGet, strings.Replace(url, "{id}", strconv.Itoa(rand.IntN(1e6)), 1), nil)
 		if err != nil {
 			return 0
 		}
@@ -100,27 +103,31 @@ func get(t *http.Transport, url string) request {
 	}
 }
 
-// probe asks for liveness five times a second, on a new connection each time as the
-// kubelet does. The function that it returns ends that, and gives the slowest answer.
-func probe(base string) (stop func() time.Duration) {
-	const failed = 5 * time.Second
-	live := get(&http.Transport{DisableKeepAlives: true}, base+"/health/live")
+// probe asks as the kubelet does: on a new connection each time, and waiting a second. The
+// function that it returns ends that, and gives the most probes that failed in a row.
+func probe(url string, period time.Duration) (stop func() int) {
+	do := get(&http.Transport{DisableKeepAlives: true}, url)
+	var inARow, most int
+	end := repeat(period, func() {
+		var t tally
+		if t.send(do, time.Second); t.good.Load() > 0 {
+			inARow = 0
+		} else {
+			inARow++
+		}
+		most = max(most, inARow)
+	})
+	return func() int { end(); return most }
+}
+
+// repeat calls f once in each period, until stop is called. stop waits for the last call.
+func repeat(period time.Duration, f func()) (stop func()) {
 	var stopped atomic.Bool
-	var slowest time.Duration
 	var wg sync.WaitGroup
 	wg.Go(func() {
-		for ; !stopped.Load(); time.Sleep(200 * time.Millisecond) {
-			var t tally
-			began := time.Now()
-			t.send(live, failed)
-			if slowest = max(slowest, time.Since(began)); t.good.Load() == 0 {
-				slowest = failed
-			}
+		for tick := time.Tick(period); !stopped.Load(); <-tick {
+			f()
 		}
 	})
-	return func() time.Duration {
-		stopped.Store(true)
-		wg.Wait()
-		return slowest
-	}
+	return func() { stopped.Store(true); wg.Wait() }
 }
