@@ -14,6 +14,8 @@
 //
 // # Limits
 //
+// [Options.Adaptive] is on by default, and refuses calls while their method or the CPU is overloaded.
+//
 //	ResourceExhausted  MaxInFlight or MaxStreams is reached
 //	DeadlineExceeded   a unary call with no deadline of its own outlasted CallTimeout
 //	Internal           the handler or an interceptor panicked; only the log has the detail

@@ -10,8 +10,9 @@
 // # Limits
 //
 // [Options] holds the server's limits, and a Route can set its own.
-// [Options.Adaptive] finds a limit for each route, and for the CPU, when one is
-// needed. [Route.Critical] requests are refused last.
+// [Options.Adaptive] is on by default, and finds a limit for each route or endpoint
+// of a mounted router, and for the CPU, when one is needed.
+// [Route.Critical] requests are refused last.
 //
 //	413 payload_too_large      the body is over MaxBodyBytes
 //	500 internal_server_error  the handler panicked, or returned an unexpected error

@@ -60,7 +60,6 @@ func TestTheAdaptiveLimitIsAMetric(t *testing.T) {
 		var server *fxhttp.Server
 		app := fx.New(fx.NopLogger, fx.Supply(zap.NewNop()), fxdrain.Module, draintest.Option, fxhttp.Module, fx.Populate(&server),
 			fx.Provide(func() metric.MeterProvider { return sdk.NewMeterProvider(sdk.WithReader(reader)) }),
-			fx.Decorate(func(o fxhttp.Options) fxhttp.Options { o.Adaptive = true; return o }),
 			handle("/quiet", hello), stream("/feed", hello),
 			handle("/orders", func(http.ResponseWriter, *http.Request) { // 500 a second at most
 				pool <- struct{}{}

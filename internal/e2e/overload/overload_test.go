@@ -27,7 +27,7 @@ type service struct {
 }
 
 func start(t *testing.T, bin string, env ...string) service {
-	p := testkit.Start(t, bin, append(env, "HTTP_ADAPTIVE=true", "HTTP_ADDR=127.0.0.1:0", "HTTP_UNENCRYPTED_HTTP2=true",
+	p := testkit.Start(t, bin, append(env, "HTTP_ADDR=127.0.0.1:0", "HTTP_UNENCRYPTED_HTTP2=true",
 		"DRAIN_DELAY=300ms", "HTTP_QUIET_PERIOD=0s")...)
 	return service{p, t, strings.TrimPrefix(p.Await("address: "), "address: ")}
 }
@@ -56,6 +56,7 @@ func TestOverload(t *testing.T) {
 	for name, http2 := range map[string]bool{"HTTP1": false, "HTTP2": true} {
 		t.Run("SIGTERM under overload exits 0 on "+name, func(t *testing.T) {
 			s := start(t, bin)
+			s.load(load.Config{Path: "/pooled", MaxRequests: 20, HTTP2: http2}).Wait() // shows its usual latency
 			// The backend needs a second for one request from each client, and has a quarter of that.
 			run := s.load(load.Config{Path: "/pooled", Clients: 100, Think: 50 * time.Millisecond, Jitter: 50 * time.Millisecond, HTTP2: http2})
 			testkit.Until(t, "requests are shed", func() bool { return run.Result().Failures[shed] > 0 })
