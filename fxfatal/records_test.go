@@ -25,8 +25,8 @@ func TestPeriodicWorkThatFailsOrHangsIsShown(t *testing.T) {
 			sup.Every("sweep", time.Minute, func(context.Context) error { return awaitOutcome(outcomes) })
 		})))
 		a.RequireStart()
-		a.sup.Every("sweep", time.Second, takes(0, nil)) // a healthy namesake must hide nothing
-		a.sup.Every("later", time.Second, takes(2*time.Second, nil))
+		a.sup.Every("sweep", time.Minute, takes(0, nil)) // a healthy namesake must hide nothing
+		a.sup.Every("later", time.Minute, takes(2*time.Minute, nil))
 		shows := func(want string) {
 			t.Helper()
 			synctest.Wait()

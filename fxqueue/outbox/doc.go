@@ -18,7 +18,7 @@
 //
 //	Add ── fresh ── the stream confirms ── deleted
 //	         │             ▲
-//	         └─ set aside ─┘  tried again, subject by subject
+//	         └─ set aside ─┘  tried again, in the order of subjects
 //
 // So fresh events neither wait for those that are set aside, nor are read past them.
 //

@@ -53,13 +53,14 @@ type rowKey struct {
 
 // result is what came of a turn.
 type result struct {
-	published   int  // rows
-	lastRefused *row // or nil
+	published   int
+	refused     []string // subjects
+	lastSubject string   // of the batch, or "" if there was none
 }
 
-// turn relays one batch, if the link is up. An idle lane first asks whether there is any row,
-// which is cheaper than a batch's transaction.
-func (l *lane) turn(ctx context.Context, s selection) (res result, err error) {
+// turn relays one batch, but for the subjects in skip, if the link is up. An idle lane first
+// asks whether there is any row, which is cheaper than a batch's transaction.
+func (l *lane) turn(ctx context.Context, s selection, skip map[string]bool) (res result, err error) {
 	if !l.client.Conn().IsConnected() {
 		return res, nil
 	}
@@ -75,7 +76,7 @@ func (l *lane) turn(ctx context.Context, s selection) (res result, err error) {
 		err = l.table.withBatch(ctx, s, func(rows []*row) {
 			batch = rows
 			l.hasRows = len(rows) > 0
-			l.publish(ctx, rows)
+			l.publish(ctx, rows, skip)
 		})
 	}
 	l.failing.Store(err != nil)
@@ -90,24 +91,22 @@ func (l *lane) turn(ctx context.Context, s selection) (res result, err error) {
 		return res, err
 	}
 	for _, r := range batch {
-		if r.published {
+		if res.lastSubject = r.subject; r.published {
 			res.published++
 		} else if r.refusal != "" {
-			res.lastRefused = r
+			res.refused = append(res.refused, r.subject)
+			l.complain("a subject's events are set aside, and will be tried again", zap.String("subject", r.subject), zap.String("refusal", r.refusal))
 		}
-	}
-	if r := res.lastRefused; r != nil {
-		l.complain("a subject's events are set aside, and will be tried again", zap.String("subject", r.subject), zap.String("refusal", r.refusal))
 	}
 	l.counter.AddFinished(res.published)
 	return res, nil
 }
 
 // publish sets the outcome of the rows that it gets to. It has a goroutine for each subject, and waits for them.
-func (l *lane) publish(ctx context.Context, batch []*row) {
+func (l *lane) publish(ctx context.Context, batch []*row, skip map[string]bool) {
 	subjects := map[string][]*row{}
 	for _, r := range batch {
-		if r.refusal == "" { // or else it is behind one that is set aside
+		if r.refusal == "" && !skip[r.subject] { // with a refusal, it is behind one that is set aside
 			subjects[r.subject] = append(subjects[r.subject], r)
 		}
 	}

@@ -1,6 +1,7 @@
 package outbox
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
@@ -21,6 +22,8 @@ const (
 	soon = 2 * time.Millisecond
 	// retryEvery is the wait after a failure, and between tries of what is set aside.
 	retryEvery = time.Second
+	// stayTime is how long subjects that are catching up may keep others from their next try.
+	stayTime = 10 * time.Second
 	// flushTime bounds each of a stop's two flushes. Nothing is lost after it, so a long backlog need not slow a deploy.
 	flushTime = 5 * time.Second
 	// countTime bounds a count of the backlog.
@@ -99,11 +102,11 @@ func (r *relay) state() string {
 func (r *relay) relayFresh(ctx context.Context) {
 	for wait := soon; !event.Fired(r.halted); {
 		r.lookAtLink()
-		res, err := r.fresh.turn(ctx, freshRows())
+		res, err := r.fresh.turn(ctx, freshRows(), nil)
 		switch {
 		case err != nil:
 			r.sleep(retryEvery, nil)
-		case res.published > 0 || res.lastRefused != nil || r.sleep(wait, r.added):
+		case res.lastSubject != "" || r.sleep(wait, r.added):
 			wait = soon
 			r.sleep(soon, nil) // for other events to join the batch
 		default:
@@ -112,19 +115,24 @@ func (r *relay) relayFresh(ctx context.Context) {
 	}
 }
 
-// retry goes round the subjects that are set aside. It moves past one that is refused again,
-// so that each has its turn however many events wait behind another.
+// retry goes round the subjects that are set aside, a batch's worth at a time. It stays a while
+// with those that flow again, and meanwhile does not wait for the others among them.
 func (r *relay) retry(ctx context.Context) {
 	for after := ""; !event.Fired(r.halted); {
-		res, err := r.aside.turn(ctx, rowsSetAside(after))
-		if err == nil && !r.aside.hasRows && after != "" {
+		var res result
+		refused, began := map[string]bool{}, time.Now()
+		for flowing := true; flowing && time.Since(began) < stayTime && !event.Fired(r.halted); flowing = res.published > 0 {
+			res, _ = r.aside.turn(ctx, rowsSetAside(after), refused) // it logs its errors
+			for _, subject := range res.refused {
+				refused[subject] = true
+			}
+		}
+		if !r.aside.hasRows && after != "" {
 			after = ""
 			continue
 		}
+		after = cmp.Or(res.lastSubject, after)
 		r.setAside.Store(r.aside.hasRows)
-		if res.lastRefused != nil {
-			after = res.lastRefused.subject
-		}
 		if res.published == 0 {
 			r.sleep(retryEvery, nil)
 		}

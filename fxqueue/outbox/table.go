@@ -19,8 +19,8 @@ const (
 	batchBytes = 4 << 20
 
 	insertSQL = `INSERT INTO fxgrace_outbox (subject, message_id, header, data) VALUES ($1, $2, $3, $4)`
-	// batchSQL counts the rows that fit by their sizes alone, so that no data is read in vain.
-	batchSQL = `SELECT position, format, subject, message_id, header, data, coalesce(refusal, ''), %[1]s %[2]s LIMIT (
+	// pageSQL counts the rows that fit by their sizes alone, so that no data is read in vain.
+	pageSQL = `SELECT position, format, subject, message_id, header, data, coalesce(refusal, ''), %[1]s %[2]s LIMIT (
 		SELECT count(*) FROM (
 			SELECT sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS earlier
 			FROM (SELECT length(message_id) + length(header) + coalesce(length(data), 0) AS size %[2]s LIMIT %[3]d) sizes
@@ -33,19 +33,24 @@ type selection struct {
 	from string
 	// behind is the refusal that a row takes over from an earlier one of its subject, or ''.
 	behind string
-	args   []any
+	// The rows are read a page at a time. If there are args, they are the subject after
+	// which the page begins, and a batch has several pages.
+	page int
+	args []any
 }
 
 func freshRows() selection {
 	return selection{
-		lock: 1, from: ` FROM fxgrace_outbox o WHERE refusal IS NULL ORDER BY position`,
+		lock: 1, page: batchRows, from: ` FROM fxgrace_outbox o WHERE refusal IS NULL ORDER BY position`,
 		behind: `coalesce((SELECT refusal FROM fxgrace_outbox WHERE subject = o.subject AND refusal IS NOT NULL ORDER BY position LIMIT 1), '')`,
 	}
 }
 
+// rowsSetAside has short pages, so that a batch has many subjects to publish side by side
+// however many events wait in each.
 func rowsSetAside(afterSubject string) selection {
 	return selection{
-		lock: 2, from: ` FROM fxgrace_outbox WHERE refusal IS NOT NULL AND subject > $1 ORDER BY subject, position`,
+		lock: 2, page: 50, from: ` FROM fxgrace_outbox WHERE refusal IS NOT NULL AND subject > $1 ORDER BY subject, position`,
 		behind: `''`, args: []any{afterSubject},
 	}
 }
@@ -139,9 +144,18 @@ func (t *table) withBatch(ctx context.Context, s selection, publish func([]*row)
 		}
 		query = tx.QueryContext
 	}
-	batch, err := scan(query(ctx, t.sql(fmt.Sprintf(batchSQL, s.behind, s.from, batchRows, batchBytes)), s.args...))
-	if err != nil {
-		return err
+	var batch []*row
+	for room := batchBytes; len(batch) < batchRows && room > 0; {
+		page, err := scan(query(ctx, t.sql(fmt.Sprintf(pageSQL, s.behind, s.from, s.page, batchBytes)), s.args...))
+		if err != nil {
+			return err
+		}
+		if batch = append(batch, page...); len(page) == 0 || s.args == nil {
+			break
+		}
+		for _, r := range page {
+			room, s.args = room-len(r.header)-len(r.data), []any{r.subject}
+		}
 	}
 	if publish(batch); len(batch) == 0 {
 		return nil

@@ -85,16 +85,11 @@ func (f *fleet) number(query string) (n int) {
 	return n
 }
 
-// commits waits for some more entries.
-func (f *fleet) commits() {
+// flow waits for some more entries, and until those are published.
+func (f *fleet) flow() {
 	const entries = "SELECT count(*) FROM entries"
 	before := f.number(entries)
 	testkit.Until(f, "entries are committed", func() bool { return f.number(entries) > before+30 })
-}
-
-// flow waits for some more entries, and until those are published.
-func (f *fleet) flow() {
-	f.commits()
 	f.awaitRows(fmt.Sprint("position <= ", f.number("SELECT coalesce(max(position), 0) FROM fxgrace_outbox")), 0)
 }
 
@@ -161,7 +156,7 @@ func (f *fleet) stopCluster(int) {
 	for _, node := range f.cluster {
 		node.Stop()
 	}
-	f.commits()
+	testkit.Until(f, "events pile up", func() bool { return f.count("true") > 50 })
 	for _, node := range f.cluster {
 		node.Restart()
 	}

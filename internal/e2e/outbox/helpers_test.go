@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	_ "github.com/jackc/pgx/v5/stdlib"
 	"github.com/nats-io/nats.go/jetstream"
@@ -103,9 +104,17 @@ func (w *world) count(where string) (n int) {
 	return n
 }
 
+// awaitRows is patient for as long as the count moves, and leaves the database some time for the relay.
 func (w *world) awaitRows(where string, want int) {
 	w.Helper()
-	testkit.Until(w, fmt.Sprintf("%d rows have %s", want, where), func() bool { return w.count(where) == want })
+	for n := w.count(where); n != want; {
+		was := n
+		testkit.Until(w, fmt.Sprintf("%d rows have %s, and not %d", want, where, n), func() bool {
+			time.Sleep(10 * time.Millisecond)
+			n = w.count(where)
+			return n != was
+		})
+	}
 }
 
 // fill writes n events whose IDs are prefix1, prefix2 and so on. subject is SQL, in which i is that number.

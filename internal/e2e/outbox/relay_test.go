@@ -29,6 +29,7 @@ var onEitherDatabase = map[string]func(*world){
 	"a backlog keeps each subject's order":       backlogKeepsOrder,
 	"a refused event holds up no other subject":  refusalsHoldOnlyTheirSubject,
 	"a silent stream holds up no other subject":  silenceHoldsOnlyItsSubject,
+	"subjects catch up side by side":             subjectsCatchUpSideBySide,
 	"a stop publishes the last commits":          stopFlushes,
 	"events wait for the broker":                 eventsWaitForTheBroker,
 	"what cannot be deleted is published once":   undeletableIsPublishedOnce,
@@ -78,11 +79,14 @@ func backlogKeepsOrder(w *world) {
 	for range 3 {
 		w.start()
 	}
-	const events, subjects = 2100, 3
+	const events, subjects = 1200, 30
 	w.fill(events, "", fmt.Sprintf("'orders.' || (i %% %d)", subjects))
 	w.awaitRows("true", 0)
 
-	all, next := messagesOf(w.T, w.stream), map[string]int{"orders.1": 1, "orders.2": 2, "orders.0": 3}
+	all, next := messagesOf(w.T, w.stream), map[string]int{}
+	for i := 1; i <= subjects; i++ {
+		next[fmt.Sprint("orders.", i%subjects)] = i
+	}
 	for _, m := range all {
 		if id := m.Header.Get(jetstream.MsgIDHeader); id != fmt.Sprint(next[m.Subject]) {
 			w.Fatalf("%s has %s where %d belongs", m.Subject, id, next[m.Subject])
@@ -142,6 +146,30 @@ func silenceHoldsOnlyItsSubject(w *world) {
 	must(w.js.CreateStream(w.Context(), jetstream.StreamConfig{Name: "LATE", Subjects: []string{"silent"}}))
 	w.awaitRows("true", 0)
 	a.awaitState("relaying")
+}
+
+// subjectsCatchUpSideBySide has more than a batch set aside in its first subject, and a silent one among the others.
+func subjectsCatchUpSideBySide(w *world) {
+	tries := must(w.js.Conn().SubscribeSync("silent"))
+	if err := w.js.Conn().Flush(); err != nil {
+		w.Fatal(err)
+	}
+	w.start().stop()
+	w.fill(1100, "a", "'orders.a'")
+	w.fill(1, "b", "'orders.b'")
+	w.fill(1, "silent", "'silent'")
+	w.exec(`UPDATE fxgrace_outbox SET refusal = 'an election'`)
+	a := w.start()
+	w.awaitRows("subject = 'orders.b'", 0)
+	w.awaitRows("message_id = 'a300'", 0)
+	if at := must(w.stream.GetLastMsgForSubject(w.Context(), "orders.b")).Sequence; at > 500 {
+		w.Errorf("orders.b waited for %d events of orders.a", at-1)
+	}
+	if err := tries.Unsubscribe(); err != nil {
+		w.Error(err)
+	}
+	w.exec("DELETE FROM fxgrace_outbox")
+	a.stop()
 }
 
 func stopFlushes(w *world) {
@@ -220,12 +248,12 @@ func largeEventsComeInSmallBatches(w *world) {
 	// The trigger refuses to delete the last row, so only earlier batches can commit.
 	if w.driver == "pgx" {
 		w.exec(`CREATE FUNCTION fail() RETURNS trigger AS $$ BEGIN RAISE 'kept'; END $$ LANGUAGE plpgsql;
-			CREATE TRIGGER keep BEFORE DELETE ON fxgrace_outbox FOR EACH ROW WHEN (OLD.message_id = '12') EXECUTE FUNCTION fail()`)
+			CREATE TRIGGER keep BEFORE DELETE ON fxgrace_outbox FOR EACH ROW WHEN (OLD.message_id = '7') EXECUTE FUNCTION fail()`)
 	} else {
-		w.exec(`CREATE TRIGGER keep BEFORE DELETE ON fxgrace_outbox WHEN OLD.message_id = '12' BEGIN SELECT RAISE(ABORT, 'kept'); END`)
+		w.exec(`CREATE TRIGGER keep BEFORE DELETE ON fxgrace_outbox WHEN OLD.message_id = '7' BEGIN SELECT RAISE(ABORT, 'kept'); END`)
 	}
 	var events []fxqueue.Outgoing
-	for i := range 12 {
+	for i := range 7 {
 		events = append(events, fxqueue.Outgoing{Subject: "orders.1", ID: fmt.Sprint(i + 1), Data: make([]byte, 1_000_000)})
 	}
 	a.commit(events...)

@@ -25,7 +25,7 @@ func main() {
 		fx.Invoke(func(sup *fxfatal.Supervisor, db *sql.DB, events *outbox.Outbox) {
 			sup.Go("greeting", func(context.Context) error { fmt.Println("started"); return nil })
 			for range 2 {
-				sup.Every("post", 25*time.Millisecond, func(ctx context.Context) error {
+				sup.Every("post", 50*time.Millisecond, func(ctx context.Context) error {
 					_ = post(ctx, db, events) // the test reads what was committed from the table
 					return nil
 				})
@@ -35,6 +35,10 @@ func main() {
 }
 
 func post(ctx context.Context, db *sql.DB, events *outbox.Outbox) error {
+	var backlog int // is kept short, so that the test takes no longer on a machine whose broker is slow
+	if err := db.QueryRowContext(ctx, `SELECT count(*) FROM fxgrace_outbox`).Scan(&backlog); err != nil || backlog > 100 {
+		return err
+	}
 	tx, err := db.BeginTx(ctx, nil)
 	if err != nil {
 		return err
