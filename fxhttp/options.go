@@ -43,7 +43,7 @@ type Options struct {
 	// Default 10s; HTTP_READ_HEADER_TIMEOUT.
 	ReadHeaderTimeout time.Duration `env:"HTTP_READ_HEADER_TIMEOUT"`
 	// ReadTimeout is the time to receive a whole request. A longer
-	// [Route.Timeout] extends it, and it does not apply to a [Route.Stream].
+	// [Route.Timeout] extends it, and it does not apply to a stream; see [Route.Stream].
 	// Default 30s; HTTP_READ_TIMEOUT.
 	ReadTimeout time.Duration `env:"HTTP_READ_TIMEOUT"`
 	// IdleTimeout is how long a connection may wait for its next request. Keep it
@@ -53,8 +53,8 @@ type Options struct {
 	// write. After that its context is cancelled and its client gets a 504, or a cut. A stream
 	// is free of it, so it is not the context's Deadline. Default 25s; HTTP_REQUEST_TIMEOUT.
 	RequestTimeout time.Duration `env:"HTTP_REQUEST_TIMEOUT"`
-	// WriteStallTimeout is how long one write, of at most 64 KiB, may wait for the
-	// client on a route with no Timeout of its own. It also bounds a stalled HTTP/2
+	// WriteStallTimeout is how long a client has to take 64 KiB of a response, or 512 KiB
+	// of a file, on a route with no Timeout of its own. It also bounds a stalled HTTP/2
 	// connection. Default 30s; HTTP_WRITE_STALL_TIMEOUT.
 	WriteStallTimeout time.Duration `env:"HTTP_WRITE_STALL_TIMEOUT"`
 

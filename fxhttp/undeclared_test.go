@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxhttp"
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
@@ -130,6 +131,57 @@ func TestAnIdleWebSocketOnAnOrdinaryRouteLivesAndFailsNoStop(t *testing.T) {
 		s.wantClean(s.beginStop())
 		proxied.wantClosed()
 		deaf.wantClosed()
+	}))
+}
+
+// net/http watches for a hang-up only once the body has been read. It reads what the handler
+// has left before it sends the headers, unless they say "Connection: close".
+func TestAnEventStreamThatLeftItsBodyUnreadEndsWhenItsClientLeaves(t *testing.T) {
+	each(t, http1Modes, inVirtualTime(func(t *testing.T, m mode) {
+		s := start(t, m, nil, handle("/", events))
+		c := s.dial().send("POST /", "Content-Length: 2").write("{}").wantLine("HTTP/1.1 200 OK\r")
+		_ = c.Close()
+		s.awaitRest()
+	}))
+}
+
+func TestARoutesTimeoutThatEndsAWebSocketIsLogged(t *testing.T) {
+	each(t, http1Modes, inVirtualTime(func(t *testing.T, m mode) {
+		s := start(t, m, nil, route(timed(enough, func(w http.ResponseWriter, r *http.Request) {
+			c, _, _ := w.(http.Hijacker).Hijack()
+			<-r.Context().Done()
+			_ = c.Close()
+		})))
+		s.dial().send("GET /").wantClosed()
+		s.awaitLimit("Route.Timeout")
+	}))
+}
+
+// A child hears of its parent's end without a call to the parent, so nothing shows that the handler has seen it.
+func TestADownloadThatAChildContextStopsShortIsCut(t *testing.T) {
+	eachAlone(t, modes, inVirtualTime(func(t *testing.T, m mode) {
+		entered := make(chan bool, 3)
+		export := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			query, cancel := context.WithCancel(r.Context())
+			defer cancel()
+			if r.URL.Path != "/explains" {
+				hello(w, r)
+			}
+			entered <- true
+			if <-query.Done(); r.URL.Path == "/explains" {
+				http.Error(w, "nothing was charged", http.StatusConflict)
+			}
+		})
+		s := start(t, m, nil, budget(fxdrain.Options{Timeout: 11 * time.Second, Reserve: 10 * time.Second}),
+			handle("/", export), route(fxhttp.Route{Pattern: "/own", Handler: export, Timeout: soon}))
+		s.get("/own").wantCut(t)
+		begun, notBegun := s.getLater("/"), s.getLater("/explains")
+		for range 3 {
+			testkit.Receive(t, entered)
+		}
+		s.beginStop()
+		testkit.Receive(t, begun).wantCut(t)
+		testkit.Receive(t, notBegun).want(t, 409, "nothing was charged")
 	}))
 }
 

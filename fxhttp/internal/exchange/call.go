@@ -161,7 +161,7 @@ func (c *call) gaveUp() bool {
 	c.x.mu.Lock()
 	defer c.x.mu.Unlock()
 	if c.begun {
-		return c.stream == nil && c.ctx.Checked.Load()
+		return c.stream == nil && c.ctx.Watched()
 	}
 	return c.status == 0 && c.x.response.hijacked == nil
 }

@@ -96,6 +96,7 @@ func TestWhatTheClientTheMiddlewareAndTheAdmissionGet(t *testing.T) {
 		"events that are told":    {steps: "events write leave write", want: "200 [stream@0s answered@0s released@1m0s]"},
 		"events that are not":     {steps: "events write wait", want: "200 [stream@0s answered@0s released@1m5s]"},
 		"events that never begin": {steps: "events wait", want: "504 [failed@10s released@10s]"},
+		"events that come late":   {steps: "events wait write", want: "504 [failed@10s released@10s]"},
 		"no room for events":      {steps: "events write wait", streamsFull: true, want: "503 [answered@0s released@0s]"},
 	} {
 		for _, middleware := range []bool{false, true} {

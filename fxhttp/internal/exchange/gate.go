@@ -52,7 +52,7 @@ func (c *call) acquire(begin bool) error {
 	first := err == nil && begin && !c.begun
 	if first {
 		c.begun = true
-		c.ctx.Checked.Store(false)
+		c.ctx.Acknowledge()
 	}
 	if soft := c.hasDefaultTimeoutLocked(); err == nil && begin && (first || soft) {
 		c.clock.moved, c.clock.writing = now(), soft

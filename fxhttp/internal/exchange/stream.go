@@ -63,11 +63,14 @@ func (c *call) becomeStream(events bool) (err error) {
 		}
 		// A client whose stream a stop has ended must come back by a new connection, wherever routing
 		// then points. By that time the headers are long gone, and to close unannounced could lose a request.
-		if c.stream.events = events; events && x.isHTTP1() {
+		// But with that header net/http reads no more of the body, and so would miss the client's hang-up.
+		if c.stream.events = events; events && x.isHTTP1() && !x.upload.incomplete() {
 			x.response.closing = true
 		}
 	})
-	c.report(Answered)
+	if err == nil {
+		c.report(Answered)
+	}
 	if full {
 		c.ctx.Cancel(errInterrupted)
 		x.logLimit(c.ctx.Parent, c.subject, "refused a stream over the concurrency limit", "HTTP_MAX_STREAMS")

@@ -79,7 +79,7 @@ func (c *call) onTimer() {
 }
 
 // timeOut ends a call whose time has run out, with a 504 or a cut. Both the timer and the
-// returning handler call it, and the first one acts. It leaves a hijacked connection alone.
+// returning handler call it, and the first one acts. A hijacked connection is the handler's to close.
 //
 // A response that began less than Timers.Finish before its deadline is probably about to end,
 // so it gets the rest of that time, unless its handler has returned and may have stopped short.
@@ -87,23 +87,26 @@ func (c *call) timeOut(returned bool) {
 	c.ctx.Expire() // first, or the handler could see the hang-up of a client that has its 504
 	var grace time.Duration
 	x, ended, message, setting := c.x, false, "request timed out", "HTTP_REQUEST_TIMEOUT"
+	if c.policy.HardTimeout {
+		setting = "Route.Timeout"
+	}
 	x.locked(func() {
+		if x.response.hijacked != nil {
+			ended, message = true, "cancelled the handler of a hijacked connection at its timeout"
+		}
 		if c.err != nil || x.response.writableLocked() != nil {
 			return
 		}
-		if c.begun && (!returned || !c.ctx.Checked.Load()) {
+		if c.begun && (!returned || !c.ctx.Watched()) {
 			grace = x.guard.config.Timers.Finish - (now() - c.clock.moved)
 		}
 		if ended = grace <= 0; !ended {
 			return
 		}
-		if c.begun {
-			message = "cut a response at its timeout"
-		}
-		if c.policy.HardTimeout {
-			setting = "Route.Timeout"
-		} else if c.clock.writing {
+		if c.clock.writing {
 			message, setting = stalledMessage, stalledSetting
+		} else if c.begun {
+			message = "cut a response at its timeout"
 		}
 		c.policy.Endpoint.TimedOut.Add(1)
 		x.response.interruptLocked(Timeout)

@@ -20,11 +20,9 @@ type Context struct {
 	Parent context.Context
 	// Due, unless it is nil, is what Deadline reports. The owner must call Expire then.
 	Due *time.Time
-	// Checked is set by Done and Err, and the owner may clear it. A handler that has
-	// looked at its context may have stopped short, and one that has not cannot have.
-	Checked atomic.Bool
 
-	made atomic.Pointer[liveContext]
+	watched atomic.Bool
+	made    atomic.Pointer[liveContext]
 }
 
 type liveContext struct {
@@ -57,6 +55,18 @@ func (c *Context) Release() {
 	}
 }
 
+// Watched says whether anyone has asked for Done or Err. If so the context's end may have
+// stopped the handler short, however long ago that was: a child asks only as it is made.
+func (c *Context) Watched() bool { return c.watched.Load() }
+
+// Acknowledge clears Watched if the context has ended. An answer that
+// begins after that is what the handler has to say of it, and is whole.
+func (c *Context) Acknowledge() {
+	if made := c.made.Load(); made != nil && made.Err() != nil {
+		c.watched.Store(false)
+	}
+}
+
 // Deadline returns the sooner of Due and the parent's deadline.
 func (c *Context) Deadline() (time.Time, bool) {
 	if d, ok := c.Parent.Deadline(); c.Due == nil || ok && d.Before(*c.Due) {
@@ -67,13 +77,13 @@ func (c *Context) Deadline() (time.Time, bool) {
 
 // Done is as for any context.
 func (c *Context) Done() <-chan struct{} {
-	c.Checked.Store(true)
+	c.watched.Store(true)
 	return c.live().Done()
 }
 
 // Err is as for any context.
 func (c *Context) Err() error {
-	c.Checked.Store(true)
+	c.watched.Store(true)
 	return c.live().Err()
 }
 
