@@ -44,6 +44,9 @@ func TestMetrics(t *testing.T) {
 		got := map[string]int64{}
 		ours := slices.IndexFunc(data.ScopeMetrics, func(s metricdata.ScopeMetrics) bool { return strings.HasSuffix(s.Scope.Name, "/fxhttp") })
 		for _, m := range data.ScopeMetrics[ours].Metrics {
+			if strings.HasPrefix(m.Name, "fxgrace.http.adaptive.") { // the next test has these
+				continue
+			}
 			for _, point := range m.Data.(metricdata.Sum[int64]).DataPoints {
 				if pattern, _ := point.Attributes.Value("http.route"); point.Value != 0 {
 					got[m.Name+" "+pattern.AsString()] = point.Value
