@@ -1,6 +1,7 @@
 package doctest
 
 import (
+	"database/sql"
 	"fmt"
 	"reflect"
 	"strings"
@@ -15,6 +16,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxhealth"
 	"github.com/fxgrace/fxgrace/fxhttp"
 	"github.com/fxgrace/fxgrace/fxqueue"
+	"github.com/fxgrace/fxgrace/fxqueue/outbox"
 )
 
 func TestTheTableOfOptionsIsTrue(t *testing.T) {
@@ -50,9 +52,11 @@ func TestTheTableOfOptionsIsTrue(t *testing.T) {
 		Admin  fxhttp.AdminOptions
 		GRPC   fxgrpc.Options
 		Queue  fxqueue.Options
+		Outbox outbox.Options
 	}
 	// The app is built and not started, so it opens no port and dials no broker.
-	if err := fx.New(fx.NopLogger, fxdrain.Module, fxfatal.Module, fxhealth.Module, fxhttp.Module, fxhttp.Admin, fxgrpc.Module, fxqueue.Module, fx.Populate(&all)).Err(); err != nil {
+	if err := fx.New(fx.NopLogger, fxdrain.Module, fxfatal.Module, fxhealth.Module, fxhttp.Module, fxhttp.Admin, fxgrpc.Module, fxqueue.Module,
+		outbox.Module, fx.Supply(new(sql.DB)), fx.Populate(&all)).Err(); err != nil {
 		t.Fatal(err)
 	}
 	for module, options := range reflect.ValueOf(all).Fields() {
