@@ -46,11 +46,11 @@ var (
 	webUserinfo = regexp.MustCompile(`^[^@]*@(?:[^/]*@)?`)
 )
 
-// urlWithQuery matches a URL or a path that has a query, or parameters in its fragment. In
-// quotes, as net/http's errors have it, the query may hold spaces. Elsewhere it ends at a
-// space, less the punctuation of the sentence around it.
+// urlWithQuery matches a URL or a path that has a query, or parameters in its fragment, and
+// any "?name=", since errors quote malformed URLs too. In quotes, as net/http's errors have it, the
+// query may hold spaces. Elsewhere it ends at a space, less the punctuation of the sentence around it.
 var urlWithQuery = regexp.MustCompile(`"\w+://[^\s"?#]*\?(?:[^"\\\n]|\\.)+` +
-	`|/[^\s"?#]*(?:\?|#\w+=)[^\s"]*[^\s".,:;)'\\]`)
+	`|(?:/[^\s"?#]*(?:\?|#\w+=)|\?[\w.-]+=)[^\s"]*[^\s".,:;)'\\]`)
 
 // text masks queries last, since a "?" may also be part of a password.
 func text(s string) string {

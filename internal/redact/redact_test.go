@@ -46,6 +46,8 @@ func TestTheValuesInAQueryAreMasked(t *testing.T) {
 		"HTTP://billing:80?user=bob@example.com":          "HTTP://billing:80?user=***",
 		"postgres://db:5432/orders?user=bob@example.com":  "postgres://db:5432/orders?user=***",
 		"app:p/w?x@tcp(db)/orders?tls=true":               "***@tcp(db)/orders?tls=***",
+		`Get "pay.example?key=abc": unsupported protocol`: `Get "pay.example?key=***": unsupported protocol`,
+		`parse "https://pay /v 1?key=abc": invalid host`:  `parse "https://pay /v 1?key=***": invalid host`,
 		`cut short: Get "https://pay/?key=ab`:             `cut short: Get "https://pay/?key=***`,
 	} {
 		if got := text(given); got != want || text(got) != got {
