@@ -22,7 +22,11 @@ import (
 // documentedRights is the server configuration in docs/brokers.md, and a user with every right.
 func documentedRights() string {
 	block := regexp.MustCompile("(?s)```text\n(authorization.*?)```").FindStringSubmatch(string(must(os.ReadFile("../docs/brokers.md"))))[1]
-	return strings.Replace(block, "users: [", "users: [{user: admin, password: admin}, ", 1)
+	return withAdmin(block)
+}
+
+func withAdmin(config string) string {
+	return strings.Replace(config, "users: [", "users: [{user: admin, password: admin}, ", 1)
 }
 
 func TestTheDocumentedRightsAreEnoughAndAllUsed(t *testing.T) {
@@ -59,7 +63,7 @@ func TestTheDocumentedRightsAreEnoughAndAllUsed(t *testing.T) {
 	// One replica sees the first failure, so that the next has to read the history.
 	g, once := newGate(t), c
 	once.Handle = g.then(c.Handle)
-	first := start(t, url, options(v.count), declare(stream), consume(once))
+	first := start(t, url, options(v.count), timers(awaitAnswers), declare(stream), consume(once))
 	must(first.client.Publish(t.Context(), order))
 	testkit.Receive(t, g.entered)
 	ok(first.client.Pause("ORDERS", "billing"))
@@ -67,7 +71,7 @@ func TestTheDocumentedRightsAreEnoughAndAllUsed(t *testing.T) {
 	first.awaitLog("will be retried")
 	first.stop()
 
-	a := start(t, url, options(v.count), declare(stream), consume(c), subscribe(quotes(succeed)))
+	a := start(t, url, options(v.count), timers(awaitAnswers), declare(stream), consume(c), subscribe(quotes(succeed)))
 	_, err := a.client.Publish(t.Context(), fxqueue.Outgoing{Subject: "orders.other"})
 	wantError(t, err, "no stream takes this subject")
 	must(admin.Request("quotes.tea", nil, testkit.Patience))
@@ -102,4 +106,60 @@ func TestTheFirstGroupOfDocumentedRightsIsEnoughToConsume(t *testing.T) {
 	if a.stop(); b.stream("DEAD_LETTERS").State.Msgs != 2 {
 		t.Errorf("%d letters", b.stream("DEAD_LETTERS").State.Msgs)
 	}
+}
+
+// Operators copied that release's list, and an upgrade does not change their servers.
+func TestTheRightsThatAnEarlierReleaseListedAreStillEnough(t *testing.T) {
+	t.Parallel()
+	s := natstest.StartConfig(t, withAdmin(string(must(os.ReadFile("testdata/rights-ca3a683.conf")))))
+	limited := orders
+	limited.MaxAge = time.Hour
+	b := newBroker(t, "nats://admin:admin@"+s.Addr(), limited)
+	var v violations
+	c := billing(func(ctx context.Context, _ *fxqueue.Message) error {
+		if fxqueue.OriginOf(ctx).Replay {
+			return nil
+		}
+		return errDeclined
+	})
+	c.MaxAttempts, c.RetryDelay, c.Config.FilterSubject = 2, time.Millisecond, "orders.new"
+	a := start(t, "nats://billing:change-me@"+s.Addr(), options(v.count), timers(awaitAnswers), consume(c), subscribe(quotes(succeed)))
+	must(a.client.Publish(t.Context(), order))
+	must(b.Conn().RequestMsg(&nats.Msg{Subject: "quotes.tea", Header: nats.Header{"Nats-Msg-Id": {"1"}}}, testkit.Patience))
+	a.awaitLog("is now a dead letter")
+	if result := must(a.client.DeadLetters().ReplayAll(t.Context(), "ORDERS", "billing")); result.Replayed != 1 {
+		t.Errorf("the replay gave %+v", result)
+	}
+	a.awaitReady(true)
+	if state := a.client.Consumers()[0].State; state != fxqueue.StateConsuming {
+		t.Errorf("the consumer is %s", state)
+	}
+	a.stop()
+
+	// The one new right, which the changelog names.
+	a.wantLogged("will not be counted", "error", "MSG_TERMINATED")
+	v.want(t, 1)
+}
+
+func TestASubscriptionThatMayNotLookForStreamsSaysWhyItLeavesARequestUnanswered(t *testing.T) {
+	t.Parallel()
+	s := natstest.StartConfig(t, withAdmin(`authorization { users: [
+		{user: quoter, password: quoter, permissions: {subscribe: ["_INBOX.>", "quotes.*"], allow_responses: true}}
+	] }`))
+	admin := natstest.Connect(t, "nats://admin:admin@"+s.Addr()).Conn()
+	a := start(t, "nats://quoter:quoter@"+s.Addr(), timers(awaitAnswers), subscribe(quotes(succeed)))
+	answers, withID := must(admin.SubscribeSync(admin.NewInbox())), nats.Header{"Nats-Msg-Id": {"1"}}
+	for _, m := range []*nats.Msg{{Header: withID}, {Header: withID}, {Data: []byte("plain")}} {
+		m.Subject, m.Reply = "quotes.tea", answers.Subject
+		ok(admin.PublishMsg(m))
+	}
+	if first := string(must(answers.NextMsg(testkit.Patience)).Data); first != "PLAIN" {
+		t.Errorf("the first answer is %q", first)
+	}
+	if warnings := a.logs.FilterMessageSnippet("get no reply").Len(); warnings != 1 {
+		t.Fatalf("%d warnings", warnings)
+	}
+	a.wantLogged("get no reply", "error", "STREAM.NAMES")
+	a.awaitReady(true)
+	a.stop()
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/fxqueue/internal/subject"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/wait"
@@ -52,6 +53,7 @@ func (l *Link) hasRoom(ctx context.Context) bool {
 type Overlap struct {
 	link     *Link
 	subjects atomic.Pointer[[]string] // of the streams that answered the last look
+	unsure   atomic.Bool              // the last message with an ID was left unanswered on a guess
 }
 
 // WatchOverlap looks for the streams that share subjects with pattern, now and until the link closes.
@@ -80,7 +82,12 @@ func (o *Overlap) StreamAnswers(ctx context.Context, msg *nats.Msg) bool {
 	}
 	subjects, err := o.link.answeredSubjects(ctx, msg.Subject)
 	noJetStream := errors.Is(err, nats.ErrNoResponders) || errors.Is(err, jetstream.ErrJetStreamNotEnabledForAccount)
-	return len(subjects) > 0 || err != nil && !noJetStream
+	unsure := len(subjects) == 0 && err != nil && !noJetStream
+	if was := o.unsure.Swap(unsure); unsure && !was {
+		o.link.log.Warn("requests with a Nats-Msg-Id get no reply, since the subscription cannot tell whether a stream answers them",
+			zap.String("subject", msg.Subject), zap.Error(err))
+	}
+	return len(subjects) > 0 || unsure
 }
 
 // answeredSubjects returns the subjects of the streams that overlap pattern, and confirm what they store.
