@@ -16,7 +16,7 @@ import (
 var (
 	// ErrLetterNotFound is the error for an ID whose letter has been replayed or discarded, or never was.
 	ErrLetterNotFound = letters.ErrNotFound
-	// ErrLetterBusy is the error for a letter that another call is working on.
+	// ErrLetterBusy is the error for a letter that another call is working on, or that may still be being stored.
 	ErrLetterBusy = letters.ErrBusy
 )
 
@@ -46,7 +46,8 @@ type Letter struct {
 	// Stream and Consumer say where the message failed, and Time when it became a letter.
 	Stream, Consumer string
 	Time             time.Time
-	// Error is why it was given up, or why its last replay failed. Attempts is how often it had been delivered.
+	// Error is why it was given up, or why its last replay failed. Attempts is
+	// Message.Attempt at the failure that made it a letter.
 	Error    string
 	Attempts int
 

@@ -187,7 +187,7 @@ func TestAStoredVersion1LetterReplays(t *testing.T) {
 	g.open()
 	start(t, s.URL()).wantReplayed(1, g.then(succeed))
 	want := &fxqueue.Message{
-		Subject: "orders.new", Data: []byte(`{"id":"order-1"}`), Attempt: 11, Sequence: 7,
+		Subject: "orders.new", Data: []byte(`{"id":"order-1"}`), Attempt: 11, Deliveries: 11, Sequence: 7,
 		Header: nats.Header{"Nats-Msg-Id": {"order-1"}, "Trace": {"1", "2"}},
 	}
 	if got := testkit.Receive(t, g.entered); !reflect.DeepEqual(got, want) {

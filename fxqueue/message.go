@@ -20,7 +20,7 @@ type Message struct {
 	// It stays the same through an outage, a deploy or a crash.
 	Attempt int
 	// Deliveries is the server's count, this one included. Above 1, the handler
-	// may have run before, whatever Attempt says. It is zero in a replay.
+	// may have run before, whatever Attempt says. In a replay it is only an estimate, and above 1.
 	Deliveries int
 	// Sequence is the message's place in its stream, the same on every attempt.
 	// It is zero in a [Subscription].

@@ -108,6 +108,18 @@ func TestAVersion1NoteHoldsALetterUntilItsLeaseEnds(t *testing.T) {
 	ok(later.client.DeadLetters().Replay(t.Context(), id))
 }
 
+func TestAVersion1NoteSaysWhereABulkReplayGoesOn(t *testing.T) {
+	s, b := setup(t)
+	b.storeLetters(3)
+	var l ledger
+	a := start(t, s.URL(), consume(billing(l.handle)))
+	b.stream(historyStream)
+	must(b.Publish(t.Context(), "DEAD_LETTERS_HISTORY._replay.ORDERS.billing.resume", []byte(`{"format":1,"next":3}`)))
+	if ok(testkit.Receive(t, a.replayingAll())); fmt.Sprint(l.order) != "[2 0 1]" {
+		t.Errorf("replayed in the order %v", l.order)
+	}
+}
+
 func TestAReplayThatLosesItsClaimIsCancelled(t *testing.T) {
 	s, b := setup(t)
 	b.storeLetters(1)
@@ -257,6 +269,32 @@ func TestAStopWaitsForTheLetterInHandAndBeginsNoOther(t *testing.T) {
 				t.Errorf("%d letters were left as the database closed, and the report has %+v: %v", leftAtClose, a.report().Tallies["messages"], err)
 			}
 		})
+	}
+}
+
+func TestALetterWhoseReplayGivesWayToAStopKeepsItsErrorAndItsTurn(t *testing.T) {
+	s, b := setup(t)
+	b.storeLetters(3)
+	g := newGate(t)
+	giveWay := g.then(func(context.Context, *fxqueue.Message) error { return errors.New("gave way") })
+	a := start(t, s.URL(), options(command), consume(billing(func(ctx context.Context, m *fxqueue.Message) error {
+		if m.Sequence == 1 {
+			return nil
+		}
+		return giveWay(ctx, m)
+	})))
+	replay := a.replayingAll()
+	testkit.Receive(t, g.entered)
+	stopped := a.stopping()
+	g.open()
+	wantError(t, testkit.Receive(t, replay), "the app is stopping")
+	ok(testkit.Receive(t, stopped))
+
+	var l ledger
+	next := start(t, s.URL(), options(command), consume(billing(l.handle)), timers(awaitAnswers))
+	shown := next.letters("")[0].Error
+	if ok(testkit.Receive(t, next.replayingAll())); shown != "declined" || fmt.Sprint(l.order) != "[1 2]" {
+		t.Errorf("the letter's error was %q, and the next call ran %v", shown, l.order)
 	}
 }
 

@@ -90,8 +90,8 @@ func (d *Durable) Stats() DurableStats {
 	// With nothing pending, another replica has since stored the letter.
 	if err := d.processor.letters.fault(); err != nil && s.PendingAcks > 0 {
 		s.Degraded = fmt.Errorf("a dead letter cannot be stored, so its message is retried: %w", err)
-	} else if trouble := d.shared.Letters.Trouble(d.Stream); trouble != "" {
-		s.Degraded = errors.New(trouble)
+	} else if shortfall := d.shared.Link.Shortfall(d.Stream); shortfall != "" {
+		s.Degraded = errors.New(shortfall)
 	}
 	s.Fault = cmp.Or(s.Fault, d.workers.pool.Fault())
 	return s

@@ -55,14 +55,18 @@ func (s *Store) List(ctx context.Context, filter Filter, after string, limit int
 	if limit = cmp.Or(limit, defaultPageSize); limit < 0 || limit > MaxPageSize {
 		return nil, "", Invalidf("the limit is %d: use 1 to %d", limit, MaxPageSize)
 	}
+	place, err := parseCursor(after, s.subject(filter.Stream, filter.Consumer))
+	if err != nil {
+		return nil, "", InvalidError{err}
+	}
 	var afterPage string
-	err = s.each(ctx, filter, after, func(l Letter, cursor *Cursor) (more bool, err error) {
+	err = s.each(ctx, filter, &place, func(l Letter) (more bool, err error) {
 		if len(page) == limit {
 			next = afterPage // only now do we know that there is a next page
 			return false, nil
 		}
 		if page = append(page, l); len(page) == limit {
-			afterPage = cursor.Encode()
+			afterPage = place.encode()
 		}
 		return true, nil
 	})
@@ -99,7 +103,7 @@ func (s *Store) DiscardAll(ctx context.Context, filter Filter) (discarded int, e
 	if filter.selects(Complete) && (filter.Stream == "" || filter.Consumer == "") {
 		return 0, Invalidf("name a stream and a consumer, or the state incomplete, unreadable or foreign")
 	}
-	err = s.each(ctx, filter, "", func(l Letter, _ *Cursor) (more bool, err error) {
+	err = s.each(ctx, filter, &cursor{Next: 1}, func(l Letter) (more bool, err error) {
 		if err = s.discard(ctx, l); err == nil {
 			discarded++
 		} else if !errors.Is(err, ErrBusy) {
@@ -128,19 +132,19 @@ func (s *Store) discard(ctx context.Context, l Letter) error {
 	return nil
 }
 
-// each visits the letters that filter selects, from the place that after encodes. The cursor is just past the letter.
-func (s *Store) each(ctx context.Context, filter Filter, after string, visit func(Letter, *Cursor) (more bool, err error)) error {
-	cursor, err := parseCursor(after, s.subject(filter.Stream, filter.Consumer))
-	if err = cmp.Or(filter.validate(), err); err != nil {
+// each visits the letters that filter selects, and moves the cursor past each before its visit.
+func (s *Store) each(ctx context.Context, filter Filter, from *cursor, visit visitor) error {
+	if err := filter.validate(); err != nil {
 		return InvalidError{err}
 	}
+	from.Subject = s.subject(filter.Stream, filter.Consumer)
 	scanner, err := s.scanner(ctx)
 	if err == nil {
-		err = scanner.each(ctx, &cursor, func(l Letter) (more bool, err error) {
+		err = scanner.each(ctx, from, func(l Letter) (more bool, err error) {
 			if !filter.selects(l.State) {
 				return true, nil
 			}
-			return visit(l, &cursor)
+			return visit(l)
 		})
 	}
 	if errors.Is(err, jetstream.ErrStreamNotFound) {

@@ -60,8 +60,7 @@ func (r *Replayer) ReplayAll(ctx context.Context, stream, consumer string) (Resu
 func (b *bulk) all(ctx context.Context, filter Filter, from uint64) error {
 	var quarantined, incomplete []Letter
 	scan := func(start uint64, wanted func(Letter) bool) error {
-		after := Cursor{Subject: b.store.subject(filter.Stream, filter.Consumer), Next: start}.Encode()
-		return b.store.each(ctx, filter, after, func(l Letter, _ *Cursor) (more bool, err error) {
+		return b.store.each(ctx, filter, &cursor{Next: start}, func(l Letter) (more bool, err error) {
 			switch {
 			case l.State == Incomplete:
 				if start == 1 { // any other scan can miss a first part
@@ -112,12 +111,12 @@ func (b *bulk) start(ctx context.Context, l Letter) error {
 		for err == ErrBusy && wait.Sleep(ctx, b.store.config.Timers.Busy) { //nolint:errorlint // a handler may wrap it
 			err = b.one(ctx, l)
 		}
-		b.count(l, err, ctx.Err())
+		b.count(l, err, b.interruption(ctx))
 	})
 	return nil
 }
 
-// count takes a letter's outcome. interrupted is the error of the caller's context.
+// count takes a letter's outcome. interrupted is set if the call must end, which may be why the letter failed.
 func (b *bulk) count(l Letter, err, interrupted error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()

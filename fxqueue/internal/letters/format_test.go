@@ -72,8 +72,8 @@ func FuzzLetterIDsAndCursors(f *testing.F) {
 	f.Add(ID{42, 0xabc, false}.String())
 	f.Add(ID{42, 0xabc, true}.String())
 	f.Add("042-0000000000000ABC")
-	f.Add(Cursor{Subject: subject, Next: 9, Open: map[uint64][]partRef{1: {{1, 5, -2}}}}.Encode())
-	f.Add(Cursor{Subject: subject, Next: 9, Open: map[uint64][]partRef{1: {}}}.Encode())
+	f.Add(cursor{Subject: subject, Next: 9, Open: map[uint64][]partRef{1: {{1, 5, -2}}}}.encode())
+	f.Add(cursor{Subject: subject, Next: 9, Open: map[uint64][]partRef{1: {}}}.encode())
 	f.Fuzz(func(t *testing.T, text string) {
 		if id, err := parseID(text); err == nil && id.String() != text {
 			t.Errorf("%q is a second name for %v", text, id)

@@ -39,22 +39,22 @@ func parseID(text string) (ID, error) {
 	return id, nil
 }
 
-// Cursor is the state of a scan. A page's Next is one, encoded.
-type Cursor struct {
+// cursor is the state of a scan. A page's Next is one, encoded.
+type cursor struct {
 	Subject string               `json:"subject"`
 	Next    uint64               `json:"next"`           // the sequence to go on from
 	Open    map[uint64][]partRef `json:"open,omitempty"` // by key, the letters that still lack parts
 }
 
-// Encode returns text that is safe in a URL.
-func (c Cursor) Encode() string {
+// encode returns text that is safe in a URL.
+func (c cursor) encode() string {
 	text, _ := json.Marshal(c) // strings and numbers cannot fail
 	return base64.RawURLEncoding.EncodeToString(text)
 }
 
-// parseCursor undoes Encode. It starts at the beginning if text is empty.
-func parseCursor(text, subject string) (Cursor, error) {
-	c := Cursor{Subject: subject, Next: 1}
+// parseCursor undoes encode. It starts at the beginning if text is empty.
+func parseCursor(text, subject string) (cursor, error) {
+	c := cursor{Subject: subject, Next: 1}
 	if text == "" {
 		return c, nil
 	}

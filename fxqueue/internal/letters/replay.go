@@ -105,8 +105,8 @@ func (r *Replayer) begin(ctx context.Context, stream, name string) (call replay,
 
 // one claims a letter, handles it, and deletes it if that succeeds.
 func (r replay) one(ctx context.Context, l Letter) error {
-	if event.Fired(r.config.Stopping) {
-		return ErrStopping
+	if err := r.interruption(ctx); err != nil {
+		return err
 	}
 	release, err := r.store.take(l)
 	if err != nil {
@@ -128,7 +128,7 @@ func (r replay) one(ctx context.Context, l Letter) error {
 	result := r.run(ctx, l, claim)
 	fields := append(l.fields(), fxdrain.LogContext(result.Context))
 	if result.Err != nil {
-		if ctx.Err() == nil && r.ctx.Err() == nil { // or the error says nothing of the letter
+		if r.interruption(ctx) == nil { // or the error says nothing of the letter
 			claim.Error = errorText(result.Err, maxErrorText)
 		}
 		r.log.Warn("a replayed message failed, and stays a dead letter", append(fields, zap.Error(redact.Error(result.Err)), usercode.Stack(result.Err))...)
@@ -140,6 +140,14 @@ func (r replay) one(ctx context.Context, l Letter) error {
 	}
 	r.log.Info("replayed a dead letter", fields...)
 	return nil
+}
+
+// interruption says why the call must end, which is its context or the app's stop, or is nil.
+func (r replay) interruption(ctx context.Context) error {
+	if event.Fired(r.config.Stopping) {
+		return ErrStopping
+	}
+	return ctx.Err()
 }
 
 // run renews the claim until the handler returns, and cancels the handler if it cannot.
@@ -170,7 +178,9 @@ func (r replay) run(ctx context.Context, l Letter, claim *claim) handle.Result {
 
 // handleLetter has a name so that Drain can find its stack.
 func handleLetter(ctx context.Context, h *handle.Handler, l Letter, outcome chan<- handle.Result) {
-	in := handle.Input{Message: &handle.Message{Subject: l.Subject, Data: l.Data, Header: l.Header, Attempt: l.Attempts + 1, Sequence: l.Sequence}}
+	// A letter does not keep the server's count. Deliveries must still tell the handler that it has run before.
+	next := l.Attempts + 1
+	in := handle.Input{Message: &handle.Message{Subject: l.Subject, Data: l.Data, Header: l.Header, Attempt: next, Deliveries: max(next, 2), Sequence: l.Sequence}}
 	if !l.Published.IsZero() {
 		in.Published = l.Published.UnixNano()
 	}

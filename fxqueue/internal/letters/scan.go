@@ -42,7 +42,7 @@ type visitor func(Letter) (more bool, err error)
 // each visits the letters after the cursor, and moves the cursor past each before
 // its visit. A letter comes when its last part does. Only the end of the stream
 // shows that a letter is incomplete, so those come last.
-func (s scanner) each(ctx context.Context, c *Cursor, visit visitor) error {
+func (s scanner) each(ctx context.Context, c *cursor, visit visitor) error {
 	if c.Open == nil {
 		c.Open = map[uint64][]partRef{}
 	}
@@ -66,7 +66,7 @@ func (s scanner) each(ctx context.Context, c *Cursor, visit visitor) error {
 
 // add returns the parts of the letter that part finishes, if it finishes one.
 // A part that cannot be read is a letter by itself.
-func (c *Cursor) add(part *jetstream.RawStreamMsg) []partRef {
+func (c *cursor) add(part *jetstream.RawStreamMsg) []partRef {
 	ref, _, err := parsePart(part)
 	if err != nil {
 		return []partRef{ref}
@@ -81,7 +81,7 @@ func (c *Cursor) add(part *jetstream.RawStreamMsg) []partRef {
 	return parts
 }
 
-func (s scanner) eachIncomplete(ctx context.Context, c *Cursor, visit visitor) error {
+func (s scanner) eachIncomplete(ctx context.Context, c *cursor, visit visitor) error {
 	oldestFirst := func(a, b uint64) int { return cmp.Compare(c.Open[a][0].Sequence, c.Open[b][0].Sequence) }
 	for _, key := range slices.SortedFunc(maps.Keys(c.Open), oldestFirst) {
 		parts := c.Open[key]
@@ -125,7 +125,7 @@ func (s scanner) find(ctx context.Context, id ID) (found Letter, err error) {
 	if err != nil {
 		return Letter{}, err
 	}
-	err = s.each(ctx, &Cursor{Subject: first.Subject, Next: id.First}, func(l Letter) (more bool, err error) {
+	err = s.each(ctx, &cursor{Subject: first.Subject, Next: id.First}, func(l Letter) (more bool, err error) {
 		found = l
 		return l.ID.First != id.First, nil
 	})

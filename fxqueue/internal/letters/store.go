@@ -112,9 +112,6 @@ func (s *Store) ensure(ctx context.Context, api broker.API, source string) (jets
 	}})
 }
 
-// Trouble says why the letters of the stream source are less safe than its messages, or is empty. It makes no call.
-func (s *Store) Trouble(source string) string { return s.link.Shortfall(source) }
-
 // mayNotLook says whether err only keeps us from seeing the stream, so that a publish may still work.
 func mayNotLook(err error) bool { return broker.IsDenied(err) && !errors.Is(err, broker.ErrMissing) }
 
