@@ -95,14 +95,18 @@ func TestEachLetterIsListedOnceHoweverItsPartsAndThePagesFall(t *testing.T) {
 	}
 
 	a := start(t, s.URL(), options(patient))
+	data := map[string]string{} // by ID, since each Get is a scan
 	for _, limit := range []int{1, 4, 25, 1000} {
 		got := map[uint64]string{}
 		a.eachLetter(fxqueue.LetterFilter{}, limit, func(l fxqueue.Letter) {
 			if l.State != fxqueue.LetterComplete {
 				got[l.Sequence] += string(l.State)
-			} else {
-				got[l.Sequence] += string(must(a.client.DeadLetters().Get(t.Context(), l.ID)).Data)
+				return
 			}
+			if data[l.ID] == "" {
+				data[l.ID] = string(must(a.client.DeadLetters().Get(t.Context(), l.ID)).Data)
+			}
+			got[l.Sequence] += data[l.ID]
 		})
 		if !maps.Equal(got, want) {
 			t.Errorf("pages of %d gave %v\nwant %v", limit, got, want)
