@@ -242,6 +242,9 @@ func TestHandlersWorkAsUnderNetHTTP(t *testing.T) {
 				}
 			}
 		})
+		wantRemoved := func(upload string) {
+			testkit.Until(t, "the upload is removed", func() bool { _, err := os.Stat(upload); return err != nil })
+		}
 		bare := serveBare(t, m, handler)
 		ours := map[string]*service{
 			"alone":      start(t, m, nil, handle("/", handler)),
@@ -249,9 +252,9 @@ func TestHandlersWorkAsUnderNetHTTP(t *testing.T) {
 			"stream":     start(t, m, nil, route(fxhttp.Route{Pattern: "/", Handler: handler, Stream: true})),
 		}
 		for _, sc := range all {
-			want := observe(t, m, bare, sc, witnesses)
+			want := observe(t, m, bare, sc, witnesses, func(upload string) { _ = os.Remove(upload) }) // Go 1.27 leaves it, on HTTP/2
 			for name, s := range ours {
-				if got := observe(t, m, s.Addr(), sc, witnesses); got != want {
+				if got := observe(t, m, s.Addr(), sc, witnesses, wantRemoved); got != want {
 					t.Errorf("%s, as a route %s:\n net/http: %s\n   fxhttp: %s", sc.name, name, want, got)
 				}
 			}
@@ -282,7 +285,7 @@ func serveBare(t *testing.T, m mode, h http.Handler) net.Addr {
 }
 
 // observe describes one request as its client and its handler saw it.
-func observe(t *testing.T, m mode, addr net.Addr, sc scenario, witnesses <-chan *witness) string {
+func observe(t *testing.T, m mode, addr net.Addr, sc scenario, witnesses <-chan *witness, afterUpload func(file string)) string {
 	var early []string
 	ctx := httptrace.WithClientTrace(t.Context(), &httptrace.ClientTrace{Got1xxResponse: func(code int, h textproto.MIMEHeader) error {
 		early = append(early, fmt.Sprint(code, h))
@@ -303,7 +306,7 @@ func observe(t *testing.T, m mode, addr net.Addr, sc scenario, witnesses <-chan 
 		testkit.Receive(t, saw.ctx.Done())
 	}
 	if saw.temporary != "" {
-		testkit.Until(t, "the upload is removed", func() bool { _, err := os.Stat(saw.temporary); return err != nil })
+		afterUpload(saw.temporary)
 	}
 	if sc.name == "interfaces" && m.middleware {
 		saw.Reset() // the middleware's writer has fewer than ours
