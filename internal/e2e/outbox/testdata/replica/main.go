@@ -24,6 +24,9 @@ func main() {
 		fx.Provide(func() (*sql.DB, error) { return sql.Open("pgx", os.Getenv("DATABASE_URL")) }),
 		fx.Invoke(func(sup *fxfatal.Supervisor, db *sql.DB, events *outbox.Outbox) {
 			sup.Go("greeting", func(context.Context) error { fmt.Println("started"); return nil })
+			if os.Getenv("ONLY_RELAY") != "" {
+				return
+			}
 			for range 2 {
 				sup.Every("post", 50*time.Millisecond, func(ctx context.Context) error {
 					_ = post(ctx, db, events) // the test reads what was committed from the table
