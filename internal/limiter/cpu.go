@@ -16,10 +16,13 @@ const (
 	harmfulWait        = 800 * time.Millisecond
 	minSpell, highsGap = time.Second, 200 * time.Millisecond
 	minGrowth, newHigh = 6, 1.1
+	// A background job makes its queue at once, with the requests that it holds up. A shortage outgrows that.
+	onset, outgrown = 700 * time.Millisecond, 1.7
 	// A cap on streams or connections can stop the growth, so a lasting wait this long is enough alone.
 	hopelessWait = 3 * time.Second
 	// Refusing saves nothing unless requests spend this share of the CPUs' time in handlers.
-	minShareOfCPUs = 0.25
+	// A longer request than maxBusy has mostly waited, as one does that a background job preempts.
+	minShareOfCPUs, maxBusy = 0.25, 50 * time.Millisecond
 
 	rateSmoothing = time.Second
 	// While the CPU is short, this much of a queue is let stand, so that it never idles.
@@ -30,8 +33,10 @@ const (
 	// If refusing everything for this long leaves the queue long, it is background work. A flood
 	// that outruns refusals looks the same, so the allowance is bounded and tested again.
 	futileAfter, maxBackground, retestAfter = 650 * time.Millisecond, 1000, 10 * time.Second
-	shrunk                                  = 0.9                    // a queue that falls to this share is draining
-	maxPause                                = 100 * time.Millisecond // that counts as refusing: the process may have been frozen
+	// A queue that falls to this share is draining.
+	shrunk = 0.9
+	// A longer pause between two requests does not count as refusing: the process may have been frozen.
+	maxPause = 100 * time.Millisecond
 )
 
 // processCPU is shared, since all servers of a process wait in one run queue. A synctest
@@ -44,12 +49,14 @@ var processCPU = newCPUGuard(newGoScheduler(), clock())
 // a background job or a fixed number of clients makes a queue that jumps and then shrinks or
 // stands. Only more requests than the CPUs can serve make one that keeps growing while they
 // wait in it. From then on the guard admits a request only if the queue is short, until it has
-// refused none for calmPeriod.
+// refused none for calmPeriod. If refusing does not shorten the queue, what is left of it is
+// taken for background work, and stops counting.
 type cpuGuard struct {
 	scheduler scheduler
 
 	admitted, ended atomic.Int64
 	handlerTime     atomic.Int64 // the sum of the ended requests' latencies
+	busyTime        atomic.Int64 // the same, with each cut off at maxBusy
 	sampledAt       atomic.Int64 // written under mu
 	short           atomic.Bool  // written under mu
 
@@ -72,9 +79,9 @@ type totals struct{ ended, admitted, handlerTime int64 }
 
 type spell struct {
 	began                 time.Duration // zero if there is none
-	handlerTime           int64         // when it began
+	busyTime              int64         // when it began
 	minQueue, minInFlight float64
-	high                  float64
+	high, onsetHigh       float64
 	work, workBefore      float64       // in the queue at that high and at an earlier one, in seconds
 	highAt                time.Duration // when workBefore was set
 	grewAt                time.Duration // when the two were last harmful
@@ -91,6 +98,7 @@ func (g *cpuGuard) begin() { g.admitted.Add(1) }
 func (g *cpuGuard) end(took time.Duration) {
 	g.ended.Add(1)
 	g.handlerTime.Add(int64(took))
+	g.busyTime.Add(int64(min(took, maxBusy)))
 }
 
 func (g *cpuGuard) isShort(now time.Duration) bool {
@@ -155,7 +163,7 @@ func (g *cpuGuard) findsShortage(now time.Duration, queue, cpus, inFlight float6
 		return false
 	}
 	if s.began == 0 {
-		*s = spell{began: now, handlerTime: g.totals.handlerTime, minQueue: queue, minInFlight: inFlight}
+		*s = spell{began: now, busyTime: g.busyTime.Load(), minQueue: queue, minInFlight: inFlight}
 	}
 	if g.turnBegan == 0 {
 		g.turnBegan, g.lastTurn = now, 0
@@ -173,9 +181,9 @@ func (g *cpuGuard) findsShortage(now time.Duration, queue, cpus, inFlight float6
 	before := rate * 2 * max(g.lastTurn, now-g.turnBegan).Seconds()
 	inside := min(inFlight-s.minInFlight, rate*max(g.latency, now-g.endedAt).Seconds())
 	waiting := min(growth, max(before, inside))
-	inHandlers := inFlight + float64(g.totals.handlerTime-s.handlerTime)/float64(now-s.began+1)
+	inHandlers := float64(g.busyTime.Load()-s.busyTime) / float64(now-s.began+1)
 	switch {
-	case waiting < minGrowth || inHandlers < minShareOfCPUs*cpus:
+	case waiting < minGrowth || inside < minGrowth && inHandlers < minShareOfCPUs*cpus:
 		return false
 	case now-s.grewAt < minSpell:
 		return waiting > rate*harmfulWait.Seconds()
@@ -189,9 +197,11 @@ func (s *spell) noteHigh(now time.Duration, queue, work float64) {
 	if now-s.highAt >= highsGap {
 		s.highAt, s.workBefore = now, s.work
 	}
-	s.high, s.work = queue, work
+	if s.high, s.work = queue, work; now-s.began < onset {
+		s.onsetHigh = queue
+	}
 	// HTTP/2 is read in batches, each a multiple of the last, so a very long queue makes up for a shorter one.
-	if now-s.began >= minSpell && math.Sqrt(s.work*s.workBefore) > harmfulWait.Seconds() {
+	if now-s.began >= minSpell && queue >= outgrown*s.onsetHigh && math.Sqrt(s.work*s.workBefore) > harmfulWait.Seconds() {
 		s.grewAt = now
 	}
 }

@@ -175,6 +175,11 @@ func TestCPUWithTimeToSpareShedsNothing(t *testing.T) {
 			p.background(16, 2, 32)
 			p.offer(c, 160, 0, 35)
 		},
+		"a job that holds such requests up for most of a second": func(p *processor, c *client) {
+			p.work, p.wait = .0001, .005
+			p.background(40, 2, 32)
+			p.offer(c, 160, 0, 35)
+		},
 		"jobs that come and go": func(p *processor, c *client) {
 			p.work, p.wait = .0001, .2
 			for i := range 15 {
