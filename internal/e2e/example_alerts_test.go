@@ -107,25 +107,25 @@ func testAlerts(t *testing.T, bin string) {
 	}, "DeadLetters")
 	request("DELETE", r.admin+"/queue/dead-letters?stream=ORDERS&consumer=store", "")
 
-	limit := func(name string, messages int64) {
+	limit := func(name string, messages int64, discard jetstream.DiscardPolicy) {
 		stream, err := js.Stream(t.Context(), name)
 		if err != nil {
 			t.Fatal(err)
 		}
 		config := stream.CachedInfo().Config
-		config.MaxMsgs, config.Discard = messages, jetstream.DiscardNew
+		config.MaxMsgs, config.Discard = messages, discard
 		if _, err := js.UpdateStream(t.Context(), config); err != nil {
 			t.Fatal(err)
 		}
 	}
 	scenario("the stream of events is full", func() {
-		limit("ORDER_EVENTS", 1)
+		limit("ORDER_EVENTS", 1, jetstream.DiscardNew)
 		placeAndFind(t, r)
 		awaitMetric("fxgrace_outbox_set_aside 1")
 		r.awaitReadiness(`"outbox":"events set aside"`)
 		r.alter(codeBlocks(t, "runbook.md", "sql"))
 	}, "OutboxStuck", "PublishesFailing")
-	limit("ORDER_EVENTS", -1)
+	limit("ORDER_EVENTS", -1, jetstream.DiscardNew)
 	awaitMetric("fxgrace_outbox_backlog 0")
 
 	scenario("the process is down", func() { r.Signal(syscall.SIGKILL); r.Wait() }, "NoReplicaReady", "ReplicaNotReady")
@@ -156,6 +156,7 @@ func testAlerts(t *testing.T, bin string) {
 			return !strings.Contains(get(r.admin+"/metrics"), `fxgrace_http_shed_total{http_route="GET /reports"} 0`)
 		})
 	}, "RequestsFailing", "RequestsShed")
+	limit("ORDERS", 2000, jetstream.DiscardOld) // before the start, so that the replica watches for removals from then on
 	restart("HTTP_REQUEST_TIMEOUT=", "QUEUE_PUBLISH_TIMEOUT=2s")
 
 	scenario("the consumer is paused", func() { post(r.admin+"/queue/consumers/ORDERS/store/pause", "") }, "ConsumerStopped")
@@ -171,10 +172,17 @@ func testAlerts(t *testing.T, bin string) {
 	}, "ConsumerStopped", "ConsumerLagging")
 
 	scenario("the stream is full", func() {
-		limit("ORDERS", 1100)
+		limit("ORDERS", 1100, jetstream.DiscardNew)
 		post(r.api+"/orders", `{"item":"tea","quantity":1}`)
 		awaitMetric("fxgrace_queue_publish_failed_total 1")
 	}, "ConsumerStopped", "ConsumerLagging", "PublishesFailing")
+
+	scenario("the stream drops its oldest messages", func() {
+		limit("ORDERS", 1050, jetstream.DiscardOld)
+		testkit.Until(t, "the loss shows", func() bool {
+			return scrapeOf(t, r)[`fxgrace_queue_lost_total{job="orders",instance="a",consumer="store",stream="ORDERS"}`] > 0
+		})
+	}, "ConsumerStopped", "ConsumerLagging", "MessagesLost")
 
 	for _, m := range regexp.MustCompile(`alert: (\w+)`).FindAllStringSubmatch(rules, -1) {
 		if !fired[m[1]] {
