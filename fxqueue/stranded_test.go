@@ -181,7 +181,7 @@ func TestTheExitAgreesWithTheServerAfterAFault(t *testing.T) {
 			proxy := natstest.NewProxy(t, through.Addr())
 			a := start(t, proxy.URL(), consume(c), deadline(10*time.Second), timers(func(t *fxqueue.Timers) {
 				*t = fxqueue.DefaultTimers()
-				t.Consume.Feed.MaxWait = time.Hour // an election forgets a hand-back that came before it
+				t.Consume.Feed.MaxWait = time.Hour // an election can lose a hand-back that is not yet replicated
 				if !testkit.Soak() {
 					t.Consume.Feed.Account = 2 * time.Second
 				}
@@ -218,4 +218,28 @@ func TestTheExitAgreesWithTheServerAfterAFault(t *testing.T) {
 			t.Logf("%s: %d stranded, and the stop says %v", fault, stranded, err)
 		})
 	}
+}
+
+// The server keeps a plain NAK only in its memory.
+func TestAHandBackOutlivesARestartOfTheServer(t *testing.T) {
+	s, b := setup(t)
+	b.send(10)
+	var l ledger
+	g := newGate(t)
+	c := billing(g.then(l.handle))
+	c.Config.AckWait = time.Hour
+	a := start(t, s.URL(), consume(c))
+	testkit.Receive(t, g.entered)
+	testkit.Until(t, "the rest are buffered", func() bool { a.client.AssumeFastHandlers(); return b.info().NumAckPending == b.sent })
+	ok(a.client.Pause("ORDERS", "billing"))
+	g.open()
+	a.stop()
+	if handled, _ := l.count(); handled != 1 {
+		t.Fatalf("%d were handled before the restart", handled)
+	}
+
+	s.Restart()
+	start(t, s.URL(), consume(c), options(tolerant))
+	l.wantOnce(t, b)
+	l.wantInOrder(t)
 }

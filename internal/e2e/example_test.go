@@ -22,7 +22,6 @@ import (
 	_ "modernc.org/sqlite"
 
 	"github.com/fxgrace/fxgrace/internal/load"
-	"github.com/fxgrace/fxgrace/internal/natstest"
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
@@ -240,8 +239,7 @@ func testStopUnderLoad(t *testing.T, bin string) {
 }
 
 func testImport(t *testing.T, bin string) {
-	// The embedded broker would restart too, and then hold the job back for its AckWait.
-	r := startReplica(t, bin, "DATA_DIR="+t.TempDir(), "NATS_URL="+natstest.Start(t).URL(), "DRAIN_DELAY=0s")
+	r := startReplica(t, bin, "DATA_DIR="+t.TempDir(), "DRAIN_DELAY=0s") // so its broker restarts with it
 	const lines = 500
 	var file strings.Builder
 	for i := range lines {

@@ -14,7 +14,10 @@ import (
 	"github.com/fxgrace/fxgrace/internal/event"
 )
 
-var ackBodies = [...][]byte{ledger.InProgress: []byte("+WPI"), ledger.Done: []byte("+ACK"), ledger.Terminated: []byte("+TERM")}
+var (
+	ackBodies = [...][]byte{ledger.InProgress: []byte("+WPI"), ledger.Done: []byte("+ACK"), ledger.Terminated: []byte("+TERM")}
+	plainNak  = []byte("-NAK")
+)
 
 const (
 	// resendAfter is how long an ack may go unconfirmed before it is sent again.
@@ -27,6 +30,9 @@ const (
 	floorStuckTicks = 50
 	// floorAge is how old our sight of the ack floor may get while we ack. A deleted durable resumes from there.
 	floorAge = time.Second
+	// storedDelay is how soon a hand-back comes due if the server forgets it: see sendNak. Should the two
+	// NAKs reach the server further apart than this, the second could take the message from another replica.
+	storedDelay = 2 * time.Second
 )
 
 // acker tells the server what becomes of each message in the ledger. It ignores
@@ -77,7 +83,7 @@ func (a *acker) retry(m *ledger.Entry[Message], delay time.Duration) {
 	s := a.ledger.Release(m)
 	a.count(s)
 	if s.Due {
-		_ = a.link.Conn().Publish(s.Reply, nakBody(delay))
+		a.sendNak(s.Reply, delay)
 	}
 }
 
@@ -113,21 +119,28 @@ func (a *acker) confirmed(token string) {
 	}
 }
 
-// nak returns messages to the server. It is sent only once: a second could reach the server after it has given the
-// message to another replica.
+// nak returns messages to the server. It is never repeated: by then the server may have
+// given them to another replica.
 func (a *acker) nak(delay time.Duration, back ...ledger.Notice) {
 	a.sending.Lock()
 	defer a.sending.Unlock()
 	for _, n := range back {
-		_ = a.link.Conn().Publish(n.Reply, nakBody(delay))
+		a.sendNak(n.Reply, delay)
 	}
 }
 
-func nakBody(delay time.Duration) []byte {
+// sendNak has the server deliver a message again after delay. The caller holds sending.
+//
+// To get it back at once takes two NAKs. The server stores one that has a delay, but acts on it
+// from a timer, and later messages overtake it meanwhile. A plain one keeps the message's place
+// in line, but only in memory, so after a restart or an election it would wait for AckWait.
+func (a *acker) sendNak(reply string, delay time.Duration) {
 	if delay <= 0 {
-		return []byte("-NAK")
+		a.sendNak(reply, storedDelay)
+		_ = a.link.Conn().Publish(reply, plainNak)
+		return
 	}
-	return fmt.Appendf(nil, `-NAK {"delay":%d}`, delay)
+	_ = a.link.Conn().Publish(reply, fmt.Appendf(nil, `-NAK {"delay":%d}`, delay))
 }
 
 // nakAndWait returns once the server has processed the NAKs, so that no later
@@ -139,7 +152,8 @@ func (a *acker) nakAndWait(ctx context.Context, back []ledger.Notice) error {
 	}
 	last := back[len(back)-1]
 	a.nak(0, back[:len(back)-1]...)
-	return a.link.API(broker.Policy{Wait: a.config.Timers.SlowLink, Insist: true}).Request(ctx, last.Reply, nakBody(0))
+	a.nak(storedDelay, last) // and then its plain NAK, which asks for the reply
+	return a.link.API(broker.Policy{Wait: a.config.Timers.SlowLink, Insist: true}).Request(ctx, last.Reply, plainNak)
 }
 
 // run keeps the ledger's clock, and sends heartbeats and unconfirmed acks, until ctx ends.
