@@ -32,7 +32,7 @@ func TestLettersThatFillTheAccountAreWarnedOfFirst(t *testing.T) {
 	workQueue := orders
 	workQueue.Retention = jetstream.WorkQueuePolicy // so that only letters stay
 	b := newBroker(t, url, workQueue)
-	a := start(t, url, consume(billing(reject)))
+	a := start(t, url, consume(billing(reject)), timers(awaitAnswers))
 	a.awaitLog("give the stream MaxBytes")
 	big := fxqueue.Outgoing{Subject: "orders.new", Data: make([]byte, 50_000)}
 	for a.logs.FilterMessageSnippet("could not store a dead letter").Len() == 0 {

@@ -21,7 +21,6 @@ const (
 	CodeTooManyStreams   jetstream.ErrorCode = 10027
 	CodeMessageTooLarge  jetstream.ErrorCode = 10054
 	CodeStoreFailed      jetstream.ErrorCode = 10077
-	CodeWriteInFlight    jetstream.ErrorCode = 10164 // a conditional publish met another on its subject
 	codeMaxBytesRequired jetstream.ErrorCode = 10113
 	codeMaxBytesTooLarge jetstream.ErrorCode = 10122
 )
@@ -30,6 +29,12 @@ const (
 func HasCode(err error, codes ...jetstream.ErrorCode) bool {
 	api, ok := errors.AsType[*jetstream.APIError](err)
 	return ok && slices.Contains(codes, api.ErrorCode)
+}
+
+// IsConflict says whether a conditional publish was refused because of another write to its subject.
+func IsConflict(err error) bool {
+	const otherWriteInFlight = 10164 // only on a cluster
+	return HasCode(err, jetstream.JSErrCodeStreamWrongLastSequence, otherWriteInFlight)
 }
 
 // Transient says whether err is what a reconnect or an election looks like.

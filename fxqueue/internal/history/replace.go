@@ -14,12 +14,8 @@ import (
 // ErrLost is the error of a write by a delivery that a later one has overtaken.
 var ErrLost = errors.New("the server has since given the message to another replica, as this one was silent for its AckWait")
 
-const (
-	// codeWrongSequenceInFlight is what a cluster says in place of JSErrCodeStreamWrongLastSequence while another write is under way.
-	codeWrongSequenceInFlight jetstream.ErrorCode = 10164
-	// maxConflicts bounds replace. Each conflict is a write by another holder of the same message.
-	maxConflicts = 10
-)
+// maxConflicts bounds replace. Each conflict is a write by another holder of the same message.
+const maxConflicts = 10
 
 // replace stores msg if its subject still holds the message at the sequence held, or
 // none if that is zero. Otherwise it reads what is there, and asks check whether to replace
@@ -33,7 +29,7 @@ func replace(ctx context.Context, api broker.API, stream jetstream.Stream, msg *
 		if err == nil {
 			return ack.Sequence, nil
 		}
-		if conflicts == maxConflicts || !broker.HasCode(err, jetstream.JSErrCodeStreamWrongLastSequence, codeWrongSequenceInFlight) {
+		if conflicts == maxConflicts || !broker.IsConflict(err) {
 			return 0, err
 		}
 		found, err := last(ctx, api, stream, msg.Subject)

@@ -84,7 +84,7 @@ func (n notes) replace(ctx context.Context, subject string, sequence uint64, wit
 	ack, err := n.api.StoreInDomain(ctx, &nats.Msg{Subject: subject, Data: data, Header: nats.Header{jetstream.ExpectedLastSubjSeqHeader: {fmt.Sprint(sequence)}}}, domain)
 	if err == nil {
 		return storedNote{note: with, sequence: ack.Sequence}, nil
-	} else if !broker.HasCode(err, jetstream.JSErrCodeStreamWrongLastSequence, broker.CodeWriteInFlight) {
+	} else if !broker.IsConflict(err) {
 		return storedNote{}, err
 	}
 	// The other may be our own first try, whose answer was lost.
