@@ -83,6 +83,24 @@ func TestTheGoAwayWaitsForAGapBetweenRequests(t *testing.T) {
 	}))
 }
 
+// A GOAWAY on a timer would meet the next request on its way, or in its handler.
+func TestTheGoAwayWaitsForAClientThatPausesBetweenRequests(t *testing.T) {
+	each(t, http2Modes, inVirtualTime(func(t *testing.T, m mode) {
+		const takes = 500 * time.Millisecond
+		for _, pause := range []time.Duration{50 * time.Millisecond, 200 * time.Millisecond} {
+			s := start(t, m, nil, realBudget, handle("/", func(w http.ResponseWriter, r *http.Request) { time.Sleep(takes); hello(w, r) }))
+			c, stopped := s.dialHTTP2(), s.beginStop()
+			time.Sleep(5*time.Second - takes - pause/2) // the delay ends in the pause
+			c.get(1).wantHello()
+			time.Sleep(pause)
+			c.get(3).wantHello()
+			c.wantGoAway(anyStream, 0)
+			_ = c.Close()
+			s.wantClean(stopped)
+		}
+	}))
+}
+
 // events begins an event stream, and returns when it is told to or cancelled.
 func events(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Content-Type", "text/event-stream")

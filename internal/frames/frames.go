@@ -27,7 +27,7 @@ var Advisory = append(GoAway(MaxStreamID, NoError), Ping("draining")...)
 
 // Looping is how soon after a response a client that calls in a loop sends its next request.
 // A GOAWAY at a random moment would race with that, so it waits for a better one.
-const Looping = 100 * time.Millisecond
+const Looping = 250 * time.Millisecond
 
 // Settle is how long after a client has answered the ping behind a GOAWAY it may
 // still write a stream that it was opening. Go's net/http client does so.

@@ -46,18 +46,21 @@ func (h *http2Conn) sendAway(gap time.Duration) {
 	if h.leaving.Swap(true) {
 		return
 	}
-	var wait time.Duration
+	wait := 2 * gap
 	switch phase, since := h.conn.current(); {
 	case h.streams.Load() > 0: // no gap will come, and a stream that ends must not come back on this connection
 		h.queue()
+		wait = 0
 	case !h.conn.used.Load():
 		wait = gap - time.Since(h.conn.accepted)
 	case phase == idle:
-		wait = min(frames.Looping-time.Since(since), gap)
-	default:
-		wait = 2 * gap
-		time.AfterFunc(gap, func() { h.urgent.Store(true) })
+		time.AfterFunc(min(frames.Looping-time.Since(since), gap), func() {
+			if h.running.Load() == 0 || h.streams.Load() > 0 { // otherwise a response's end is coming
+				h.advise()
+			}
+		})
 	}
+	time.AfterFunc(gap, func() { h.urgent.Store(true) })
 	time.AfterFunc(wait, h.advise)
 }
 
