@@ -72,7 +72,7 @@ func main() {
 	b := bench{protocols: protocols}
 	flag.Func("protocols", "the `protocols` to run (default http1,http2,grpc)", b.choose)
 	flag.IntVar(&b.rounds, "rounds", 10, "peers: stops of each server in each comparison")
-	flag.IntVar(&b.deploys, "deploys", 30, "clients: stops of each server under each client")
+	flag.IntVar(&b.deploys, "deploys", 20, "clients: stops of each server under each client")
 	flag.IntVar(&b.stops, "stops", 1000, "thousand: stops on each protocol")
 	// A stop mostly waits, and eight of them fill a core. More would only slow each other.
 	flag.IntVar(&b.sideBySide, "side-by-side", 8*runtime.NumCPU(), "thousand: how many stops run at once")
