@@ -20,7 +20,7 @@ type Message struct {
 }
 
 // Delivery is a message that a worker has taken. It gets heartbeats until it is settled
-// by exactly one call of Ack, Terminate, Retry or HandBack, from any goroutine.
+// by exactly one call of Ack, Terminate, Retry, HandBack or Drop, from any goroutine.
 // None of them waits for the server.
 type Delivery struct {
 	Message
@@ -40,6 +40,10 @@ func (d Delivery) Retry(delay time.Duration) { d.acks.retry(d.entry, delay) }
 // HandBack returns the message for any replica to take at once. It keeps its place
 // in line, and a stop counts it as unfinished only if the work deadline has passed.
 func (d Delivery) HandBack() { d.acks.handBack(d.entry) }
+
+// Drop settles a message that the server has since given to another replica. It says
+// nothing, since a NAK would take the message from that replica too.
+func (d Delivery) Drop() { d.acks.count(d.acks.ledger.Release(d.entry)) }
 
 // LeftWorker says that the worker has moved on, whether or not the message is settled yet.
 func (d Delivery) LeftWorker() { d.acks.ledger.LeftWorker(d.entry) }

@@ -1,6 +1,6 @@
 // Package pull turns one durable JetStream consumer into a feed of deliveries.
-// Workers take them with [Feed.Next], and settle each once, with Ack, Terminate,
-// Retry or HandBack. The feed does the rest: it pulls what the workers can start
+// Workers take them with [Feed.Next], and settle each once, with one of the methods
+// of [Delivery]. The feed does the rest: it pulls what the workers can start
 // soon, keeps those messages alive with heartbeats, has every ack confirmed, and
 // at a stop leaves no message with a client that has gone. It runs no handler, and
 // has no opinion on what a failure means.

@@ -7,6 +7,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/nats-io/nats.go/jetstream"
+
 	"github.com/fxgrace/fxgrace/fxqueue/internal/broker"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/durable"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/ledger"
@@ -22,7 +24,7 @@ import (
 //	Sweep    hands back those that no worker has, and counts the rest
 //	Finish   just before the link closes; reports what may be stranded
 //
-// Pause, Status and Unconfirmed may be called at any time, from any goroutine.
+// Pause, Status, Info, Look and Unconfirmed may be called at any time, from any goroutine.
 type Feed struct {
 	link   *broker.Link
 	config *Config
@@ -203,6 +205,17 @@ func (f *Feed) Finish(ctx context.Context) (errs []error) {
 	}
 	return errs
 }
+
+// Info returns what the last look found of the durable, or nil if it is missing. Each
+// look that succeeds brings a new value, which the caller must not change.
+func (f *Feed) Info() *jetstream.ConsumerInfo {
+	info, _ := f.binding.state()
+	return info
+}
+
+// Look asks for a look at the durable, and returns a channel that is closed when
+// that has ended. Those who ask within one Timers.Tick share a look.
+func (f *Feed) Look() <-chan struct{} { return f.binding.look() }
 
 // Unconfirmed counts the acks that the server has yet to confirm.
 func (f *Feed) Unconfirmed() int { return f.ledger.Unconfirmed() }
