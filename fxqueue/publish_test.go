@@ -63,9 +63,13 @@ func TestAsyncPublishesKeepTheirOrderAndAreAwaited(t *testing.T) {
 		must(a.client.PublishAsync(t.Context(), fxqueue.Outgoing{Subject: "orders.new", Data: reused}))
 	}
 	a.stop()
-	stream := must(b.Stream(t.Context(), "ORDERS"))
+	if n := b.stream("ORDERS").State.Msgs; n != 500 {
+		t.Fatalf("%d of 500 were stored when the stop ended", n)
+	}
+	reader := must(b.CreateConsumer(t.Context(), "ORDERS", jetstream.ConsumerConfig{Durable: "reader", AckPolicy: jetstream.AckNonePolicy}))
+	stored := must(reader.Fetch(500, jetstream.FetchMaxWait(testkit.Patience))).Messages()
 	for i := range 500 {
-		if got := must(stream.GetMsg(t.Context(), uint64(i+1))).Data; string(got) != strconv.Itoa(i) {
+		if got := testkit.Receive(t, stored).Data(); string(got) != strconv.Itoa(i) {
 			t.Fatalf("message %s is in place %d", got, i)
 		}
 	}

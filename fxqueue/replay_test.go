@@ -147,7 +147,9 @@ func TestReplaysAtOnceRunEachLetterOnceAndInOrder(t *testing.T) {
 			b.storeLetters(n)
 			var l ledger
 			first, second := start(t, url, options(tolerant), consume(billing(l.handle))), start(t, url, options(tolerant), consume(billing(l.handle)))
-			for _, replay := range []<-chan error{first.replayingAll(), second.replayingAll(), first.replayingAll()} {
+			replays := []<-chan error{first.replayingAll(), second.replayingAll(), first.replayingAll()}
+			l.await(t, n) // which is patient with each letter, and not only with all of them together
+			for _, replay := range replays {
 				ok(testkit.Receive(t, replay))
 			}
 			inOrder := slices.IsSortedFunc(l.order, func(x, y string) int { return must(strconv.Atoi(x)) - must(strconv.Atoi(y)) })
