@@ -141,7 +141,7 @@ func anchors(text string) (names []string) {
 	return names
 }
 
-func TestEachGuaranteeNamesATestThatExists(t *testing.T) {
+func TestEachGuaranteeAndAssumptionNamesATestThatExists(t *testing.T) {
 	var sources strings.Builder
 	err := filepath.WalkDir(root, func(name string, _ fs.DirEntry, err error) error {
 		if err == nil && strings.HasSuffix(name, "_test.go") {
@@ -151,7 +151,8 @@ func TestEachGuaranteeNamesATestThatExists(t *testing.T) {
 		}
 		return err
 	})
-	names := regexp.MustCompile("`(Test\\w+)`").FindAllStringSubmatch(pages(t)[root+"/docs/guarantees.md"], -1)
+	texts := pages(t)
+	names := regexp.MustCompile("`(Test\\w+)`").FindAllStringSubmatch(texts[root+"/docs/guarantees.md"]+texts[root+"/docs/contributing.md"], -1)
 	if err != nil || len(names) == 0 {
 		t.Fatalf("found %d names: %v", len(names), err)
 	}
