@@ -2,6 +2,7 @@ package fxhttp_test
 
 import (
 	"bufio"
+	"math"
 	"math/rand/v2"
 	"net"
 	"net/http"
@@ -183,6 +184,21 @@ func TestAHandlersOwnDeadlineCountsAsATimeout(t *testing.T) {
 				}
 			})
 		}
+	}
+}
+
+func TestTheAdaptiveLimitAllocatesNothing(t *testing.T) {
+	allocations := func(adaptive bool) float64 {
+		s := simulate(t, func(o *fxhttp.Options) { o.Adaptive = adaptive }, handle("/", func(http.ResponseWriter, *http.Request) {}))
+		w, r := httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/orders/17", nil)
+		fewest := math.Inf(1)
+		for range 100 { // the race detector makes pools drop things at random
+			fewest = min(fewest, testing.AllocsPerRun(1, func() { s.ServeHTTP(w, r) }))
+		}
+		return fewest
+	}
+	if on, off := allocations(true), allocations(false); on > off {
+		t.Errorf("a request makes %v allocations, and %v without the limit", on, off)
 	}
 }
 

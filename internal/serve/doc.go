@@ -8,6 +8,7 @@
 //	Streams       sends streams away, spread over their grace
 //	Routing       sends clients away until routing no longer brings them back
 //	LimitLog      says which limit has bitten, without flooding the log
+//	NewLimiter    the adaptive limits, with their log records
 //
 // The order of a drain is not here. The two protocols send their clients away in
 // different ways, so each server has its own, made of these parts.
