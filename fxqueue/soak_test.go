@@ -43,6 +43,7 @@ func TestSoak(t *testing.T) {
 		for _, i := range s.random.Perm(len(events)) {
 			s.awaitProgress()
 			s.wantNothingStranded()
+			t.Log(time.Now().Format(time.TimeOnly), "after", s.events)
 			events[i]()
 		}
 		if time.Since(began) > length {
@@ -77,14 +78,17 @@ func TestSoak(t *testing.T) {
 		}
 	}
 	var waited time.Duration
+	var longest note
 	for _, n := range s.notes() {
 		if published, first := s.timed[n.id]; first {
-			waited = max(waited, n.at.Sub(published))
+			if wait := n.at.Sub(published); wait > waited {
+				waited, longest = wait, n
+			}
 			delete(s.timed, n.id)
 		}
 	}
 	if waited > s.longestWait {
-		t.Errorf("a good message waited %v for its first run", waited)
+		t.Errorf("%s waited %v for its first run, at %s", longest.id, waited, longest.at.Format(time.TimeOnly))
 	}
 	t.Logf("seed %d: %d messages of %d MB; %d handled, %d of them again after a kill or crash; %d dead letters; %d met an outage; the longest wait was %v; events %v",
 		seed, len(actions), size/1e6, len(handled), repeats, len(letters), len(s.tally("unavailable")), waited.Round(time.Millisecond), s.events)
@@ -209,8 +213,8 @@ func (s *soak) slowFailures() {
 // crashingDeploy replaces every replica with a version that crashes on every message,
 // and rolls that back. In a long run it lasts for more than four AckWaits.
 func (s *soak) crashingDeploy() {
-	s.awaitDelivered()
 	s.untimed.Store(true)
+	s.awaitFloor(s.broker.stream("ORDERS").State.LastSeq + 1) // or a timed message could meet the bad version
 	broken := *s.deployment
 	broken.env = append(slices.Clone(s.env), "BROKEN=true")
 	for i, old := range s.replicas {
