@@ -220,6 +220,7 @@ func TestWhileNoDeadLetterCanBeStored(t *testing.T) {
 	rejectFive := func(l *ledger) fx.Option {
 		c := billing(func(ctx context.Context, m *fxqueue.Message) error {
 			if m.Sequence <= 5 {
+				time.Sleep(110 * time.Millisecond) // too slow for the consumer to pull ahead of its one worker
 				return fxqueue.Permanent(errDeclined)
 			}
 			return l.handle(ctx, m)

@@ -130,8 +130,8 @@ func (j *Judge) admitSuspect(run Run, d Durable, now time.Time) Run {
 	return run
 }
 
-// PutOffFor returns the longest time to put a message off for. Callers pick a time
-// at random in its upper half, so that messages do not come back all at once.
+// PutOffFor returns the delay for a message that is put off. Callers add up to half
+// a Turn at random, so that suspects do not always come back in the same order.
 func (j *Judge) PutOffFor(d Durable, now time.Time) time.Duration {
 	j.mu.Lock()
 	defer j.mu.Unlock()

@@ -12,7 +12,7 @@ const restFactor = 9
 // Timers are the periods that the rules use. Tests shorten them.
 type Timers struct {
 	// Turn is the time between retries in an outage, between the starts of suspects
-	// that overlap, and the least for which a message is put off.
+	// that overlap, and about the least for which a message is put off.
 	Turn time.Duration
 	// Probation is how long a process must have been up before it runs a suspect,
 	// or half of the durable's AckWait if that is less. A replica that is restarted

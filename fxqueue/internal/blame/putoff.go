@@ -3,10 +3,10 @@ package blame
 import "time"
 
 const (
-	// putOffsPerTurn is about how many messages may come back in a Turn only to be put off again.
+	// putOffsPerTurn is how many of the messages that one replica puts off may come back in a Turn.
 	putOffsPerTurn = 100
-	// putOffShare is how many times its cost each put-off must leave free, on a link so slow that this is more.
-	putOffShare = 5
+	// putOffShare keeps put-offs to a quarter of the time, on a link so slow that those would take more.
+	putOffShare = 4
 	// costSamples is how many put-offs the measure of their cost covers, so that one stall hardly moves it.
 	costSamples = 256
 )
@@ -16,6 +16,8 @@ const (
 // as the retries themselves. That cost is the time from one to the next, measured
 // while new messages have been waiting for so long that the workers cannot be idle.
 type putOffs struct {
+	booked time.Time // when the message that was last put off comes back
+
 	waitingSince time.Time // zero unless new messages were waiting at every put-off since then
 	last         time.Time // zero if a run has ended since
 
@@ -23,7 +25,7 @@ type putOffs struct {
 	samples int
 }
 
-// next takes a put-off, and returns the longest time for it.
+// next takes a put-off, and returns its delay.
 func (p *putOffs) next(d Durable, t Timers, now time.Time) time.Duration {
 	switch {
 	case !d.NewWaiting:
@@ -39,5 +41,7 @@ func (p *putOffs) next(d Durable, t Timers, now time.Time) time.Duration {
 	p.last = now
 	// Until there are many samples, the missing ones count as free.
 	each := max(t.Turn/putOffsPerTurn, putOffShare*p.total/time.Duration(max(p.samples, costSamples/8)))
-	return min(max(time.Duration(d.Unacked)*each, t.Turn), t.MaxWait)
+	delay := min(max(p.booked.Sub(now), t.Turn/2)+each, t.MaxWait)
+	p.booked = now.Add(delay)
+	return delay
 }

@@ -249,8 +249,7 @@ func (r *replica) take(m *message) {
 	switch run.Step {
 	case blame.PutOff:
 		w.putOffs++
-		longest := r.judge.PutOffFor(r.durable(false), r.clock())
-		w.redeliver(m, w.between(longest/2, longest))
+		w.redeliver(m, r.judge.PutOffFor(r.durable(false), r.clock())+w.between(0, blame.DefaultTimers().Turn/2))
 		r.release(m)
 	case blame.Quarantine:
 		w.settle(m, true)

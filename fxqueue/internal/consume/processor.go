@@ -273,9 +273,8 @@ func (p *processor) putOff(j *job) {
 		j.delivery.HandBack()
 		return
 	}
-	longest := p.judge.PutOffFor(p.durable(), time.Now())
 	j.entry.Return()
-	j.delivery.Retry(longest - rand.N(longest/2+1))
+	j.delivery.Retry(p.judge.PutOffFor(p.durable(), time.Now()) + rand.N(p.shared.Timers.Blame.Turn/2))
 }
 
 // handBack returns a message at no cost, for any replica to take at once.
