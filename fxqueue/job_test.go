@@ -142,7 +142,7 @@ func TestSnoozedMessagesDoNotStarveNewOnes(t *testing.T) {
 		}
 		time.Sleep(20 * time.Millisecond)
 		return fxqueue.Snooze(time.Millisecond)
-	})))
+	})), realTurn())
 	l.await(t, 5)
 }
 

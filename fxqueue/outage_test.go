@@ -137,6 +137,11 @@ func TestThrottlingMakesNoDeadLetter(t *testing.T) {
 	})
 }
 
+// realTurn is for tests that put many messages off. With a shorter Turn, a busy machine would do little else.
+func realTurn() fx.Option {
+	return timers(func(t *fxqueue.Timers) { t.Consume.Blame.Turn = fxqueue.DefaultTimers().Consume.Blame.Turn })
+}
+
 func TestGoodMessagesDoNotWaitBehindSlowFailures(t *testing.T) {
 	t.Parallel()
 	for workers, failing := range map[int]uint64{1: 20, 8: 100} {
@@ -157,7 +162,7 @@ func TestGoodMessagesDoNotWaitBehindSlowFailures(t *testing.T) {
 			// A retry is always due, and none ever ends.
 			c.Workers, c.MaxAttempts, c.RetryDelay, c.MaxRetryDelay = workers, -1, 100*time.Millisecond, 100*time.Millisecond
 			b.send(int(failing))
-			start(t, s.URL(), consume(c))
+			start(t, s.URL(), consume(c), realTurn())
 			testkit.Until(t, "each has been tried", func() bool { return tried.Load() > 0 })
 			for range 3 { // the later ones meet retries that have witnesses, and so are no outage
 				b.send(3)
