@@ -146,28 +146,6 @@ func TestSnoozedMessagesDoNotStarveNewOnes(t *testing.T) {
 	l.await(t, 5)
 }
 
-func TestCheckpointsKeepAJobFromTimingOutOrBeingTakenForHung(t *testing.T) {
-	s, b := setup(t)
-	b.send(1)
-	const timeout = 2 * time.Second
-	result := make(chan error, 1)
-	c := billing(func(ctx context.Context, m *fxqueue.Message) (err error) {
-		ctx, cancel := context.WithCancel(ctx)
-		defer cancel()
-		for began := time.Now(); err == nil && time.Since(began) < timeout+time.Second; time.Sleep(50 * time.Millisecond) {
-			err = m.Checkpoint(ctx, []byte("busy"))
-		}
-		result <- err
-		return nil
-	})
-	c.Timeout = timeout
-	a := start(t, s.URL(), consume(c))
-	if err := testkit.Receive(t, result); err != nil || a.logs.FilterMessageSnippet("ignoring their timeout").Len() > 0 {
-		t.Errorf("the job was taken for hung, or ended with %v", err)
-	}
-	a.stop()
-}
-
 func TestAReplayStartsWithNoProgressAndStoresNone(t *testing.T) {
 	s, b := setup(t)
 	b.send(1)

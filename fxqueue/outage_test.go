@@ -174,21 +174,26 @@ func TestGoodMessagesDoNotWaitBehindSlowFailures(t *testing.T) {
 	}
 }
 
+// It is not parallel: under the race detector it would starve the tests beside it.
 func TestAThousandBadMessagesInARowBecomeLettersBehindTheGoodOnes(t *testing.T) {
-	s, b := setup(t)
+	s, b := alone(t)
 	const bad, good = 1000, 20
-	var l ledger
+	var l, tried ledger
 	c := impatient(func(ctx context.Context, m *fxqueue.Message) error {
 		if m.Sequence <= bad {
-			return errDeclined
+			return errors.Join(tried.handle(ctx, m), errDeclined)
 		}
 		return l.handle(ctx, m)
 	})
-	c.Workers, c.MaxAttempts = 8, 3
-	b.send(bad + good) // and no more for now, so the same witnesses must do for every attempt
-	start(t, s.URL(), consume(c))
+	c.Workers, c.MaxAttempts = 8, 2
+	b.send(bad)
+	start(t, s.URL(), consume(c), realTurn())
+	tried.await(t, bad)
+	b.send(good) // and no more for now, so the same witnesses must do for all
 	l.await(t, good)
-	testkit.Until(t, "nearly all are dead letters", func() bool { return b.info().NumAckPending < c.Workers })
+	for left := b.info().NumAckPending; left >= c.Workers; left = b.info().NumAckPending {
+		testkit.Until(t, "more are dead letters", func() bool { return b.info().NumAckPending < left })
+	}
 	b.send(1) // for those that were still running when the last good one began
 	b.awaitSettled()
 	b.wantLetters(bad)

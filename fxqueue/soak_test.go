@@ -79,16 +79,21 @@ func TestSoak(t *testing.T) {
 	}
 	var waited time.Duration
 	var longest note
+	late := 0
 	for _, n := range s.notes() {
 		if published, first := s.timed[n.id]; first {
-			if wait := n.at.Sub(published); wait > waited {
+			wait := n.at.Sub(published)
+			if wait > waited {
 				waited, longest = wait, n
+			}
+			if wait > s.longestWait {
+				late++
 			}
 			delete(s.timed, n.id)
 		}
 	}
-	if waited > s.longestWait {
-		t.Errorf("%s waited %v for its first run, at %s", longest.id, waited, longest.at.Format(time.TimeOnly))
+	if late > 0 {
+		t.Errorf("%d messages were late; %s waited %v for its first run, at %s", late, longest.id, waited, longest.at.Format(time.TimeOnly))
 	}
 	t.Logf("seed %d: %d messages of %d MB; %d handled, %d of them again after a kill or crash; %d dead letters; %d met an outage; the longest wait was %v; events %v",
 		seed, len(actions), size/1e6, len(handled), repeats, len(letters), len(s.tally("unavailable")), waited.Round(time.Millisecond), s.events)

@@ -7,17 +7,25 @@ import "time"
 // Each retry moves paidUntil on by twice its time, divided among the workers. It is
 // charged the usual time as it starts, so that slow retries cannot take every
 // worker at once, and the difference as it ends.
+//
+// That leaves out the round trip for each, which on a slow link is the larger part. So
+// if new messages have waited for a turn and none has run, retries are slowed as in an outage.
 type budget struct {
 	workers   int
 	usual     average // of the runs that fail
 	paidUntil time.Time
 	lastRetry time.Time
+	served    time.Time // when a new message last ran, or none was waiting
 }
 
 // admit says whether a retry may start, and if so what it was charged. Retries
 // may run a turn ahead of their share, so that a burst of quick ones passes.
 func (b *budget) admit(outage, newWaiting bool, turn time.Duration, now time.Time) (charged time.Duration, ok bool) {
-	if outage && now.Sub(b.lastRetry) < turn || newWaiting && b.paidUntil.Sub(now) > turn {
+	if !newWaiting {
+		b.served = now
+	}
+	slowed := outage || now.Sub(b.served) > turn
+	if slowed && now.Sub(b.lastRetry) < turn || newWaiting && b.paidUntil.Sub(now) > turn {
 		return 0, false
 	}
 	if !newWaiting || b.paidUntil.Before(now) {

@@ -169,6 +169,8 @@ func (j *Judge) End(run *Run, result Result, took time.Duration, now time.Time) 
 	j.putOffs.last = time.Time{}
 	if run.budgeted {
 		j.budget.charge(took - run.charged)
+	} else {
+		j.budget.served = now
 	}
 	switch result {
 	case Succeeded:

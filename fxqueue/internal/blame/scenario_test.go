@@ -283,6 +283,21 @@ func TestPutOffsOnASlowLinkDoNotStarveNewMessages(t *testing.T) {
 	})
 }
 
+// Retries that fail at once use little of a worker's time in the handler, and all of it in round trips.
+func TestQuickRetriesOnASlowLinkDoNotStarveNewMessages(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		w.workers, w.maxAttempts, w.retryAfter, w.roundTrip = 1, -1, time.Second, w.between(8*time.Millisecond, 30*time.Millisecond)
+		w.failsAfter = time.Millisecond
+		w.start(1)
+		w.publish(200, bad)
+		w.traffic(time.Second, 4*time.Minute)
+		w.run(2 * time.Minute)
+		tried := w.now
+		w.run(3 * time.Minute)
+		w.wantPrompt(t, tried, 10*time.Second)
+	})
+}
+
 func TestWithOneMessageOutAtATimeEveryFailureCounts(t *testing.T) {
 	simulate(t, func(t *testing.T, w *world) {
 		w.maxAckPending = 1

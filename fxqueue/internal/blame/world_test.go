@@ -302,7 +302,7 @@ func (r *replica) fail(m *message, run *blame.Run) {
 	}
 	run.State = blame.Ended
 	m.record = run.Record
-	delay := min(retryDelay<<(run.Backoff(counts)-1), maxRetryDelay)
+	delay := min(retryDelay<<min(run.Backoff(counts)-1, 20), maxRetryDelay)
 	w.redeliver(m, cmp.Or(w.retryAfter, w.between(delay*3/4, delay)))
 }
 

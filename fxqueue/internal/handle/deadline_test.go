@@ -58,6 +58,33 @@ func TestAStepThatOutlastsTheTimeoutIsNotForgivenForNotLooking(t *testing.T) {
 	})
 }
 
+func TestAWorkerIsHungOnlyOnceItsCheckpointsHaveStopped(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var pool *Pool
+		pool = NewPool(PoolConfig{Workers: 1, Grace: time.Second, Handler: New(Config{
+			Timeout: time.Minute, Origin: Origin{Consumer: "billing"}, Func: func(ctx context.Context, m *Message) error {
+				for range 10 {
+					time.Sleep(50 * time.Second)
+					if err := errors.Join(pool.Fault(), Checkpoint(ctx, m, nil)); err != nil {
+						t.Error(err)
+					}
+				}
+				time.Sleep(62 * time.Second)
+				return pool.Fault()
+			},
+		})})
+		pool.Start(func(_ context.Context, w *Worker) bool {
+			w.Run(Input{Message: new(Message)}, func(result Result) {
+				if !errors.Is(result.Err, ErrHung) || !result.Hung {
+					t.Errorf("the run ended with %+v", result)
+				}
+			})
+			return false
+		})
+		<-pool.Gone()
+	})
+}
+
 func TestTheContextEndsWithItsParentsCause(t *testing.T) {
 	for _, lookedBefore := range []bool{false, true} {
 		parent, cancel := context.WithCancelCause(t.Context())
