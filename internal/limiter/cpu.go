@@ -39,9 +39,8 @@ const (
 	maxPause = 100 * time.Millisecond
 )
 
-// processCPU is shared, since all servers of a process wait in one run queue. A synctest
-// bubble's clock is in the past, so its requests never take a sample or start the timer.
-var processCPU = newCPUGuard(newGoScheduler(), clock())
+// processCPU is shared, since all servers of a process wait in one run queue.
+var processCPU = newCPUGuard(processScheduler(), clock())
 
 // cpuGuard refuses requests while more of them come than the CPUs can serve.
 //

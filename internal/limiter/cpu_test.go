@@ -4,7 +4,6 @@ import (
 	"runtime"
 	"sync"
 	"testing"
-	"testing/synctest"
 	"time"
 )
 
@@ -347,39 +346,42 @@ func TestAProcessHasOneCPUGuard(t *testing.T) {
 	}
 }
 
-// A timer started in a bubble would never fire outside it, and the guard would wait for it for good.
-func TestRequestsInASynctestBubbleLeaveTheGuardAlone(t *testing.T) {
-	l := New(nil)
-	l.cpu = newCPUGuard(nil, clock()) // with no scheduler, a sample would panic
-	synctest.Test(t, func(*testing.T) {
-		route := l.Route("/", false)
-		for range 10 {
-			serve(route)
-			time.Sleep(time.Hour)
+// spin keeps n goroutines runnable until the test ends.
+func spin(t *testing.T, n int) {
+	var wg sync.WaitGroup
+	t.Cleanup(wg.Wait)
+	for range n {
+		wg.Go(func() {
+			for ctx := t.Context(); ctx.Err() == nil; {
+				runtime.Gosched()
+			}
+		})
+	}
+}
+
+func TestOneTestsBacklogGetsNoOtherTestRefused(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	now := clock()
+	newRoute := func() *Route {
+		l := New(func(Event) {})
+		l.now = func() time.Duration { return now }
+		return l.Route("/", false)
+	}
+	swamped := newRoute()
+	for range 100 {
+		spin(t, 2)
+		swamped.Admit()
+		now += sampleEvery
+		if _, ok := newRoute().Admit(); !ok {
+			t.Fatal("a server's only request was refused")
 		}
-	})
+	}
 }
 
 func TestRunQueueCountsWaitingGoroutines(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
-	stop := make(chan struct{})
-	var wg sync.WaitGroup
-	for range 50 {
-		wg.Go(func() {
-			for {
-				select {
-				case <-stop:
-					return
-				default:
-					runtime.Gosched()
-				}
-			}
-		})
-	}
-	runnable, cpus := newGoScheduler().runQueue()
-	close(stop)
-	wg.Wait()
-	if runnable < 50 || cpus != 1 {
+	spin(t, 50)
+	if runnable, cpus := newGoScheduler().runQueue(); runnable < 50 || cpus != 1 {
 		t.Errorf("%v runnable on %v CPUs, want at least 50 on 1", runnable, cpus)
 	}
 }

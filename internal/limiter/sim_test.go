@@ -52,11 +52,6 @@ func newWorld(seed uint64, replicas int) *world {
 	return w
 }
 
-type idleScheduler struct{}
-
-func (idleScheduler) runQueue() (runnable, cpus float64) { return 0, 1 }
-func (idleScheduler) takeTurn(func(time.Duration))       {}
-
 func (w *world) after(d float64, run func()) { heap.Push(&w.agenda, action{w.now + d, run}) }
 
 func (w *world) run() {
