@@ -31,9 +31,11 @@ type backend struct {
 	health  *health
 	streams *serve.Streams
 	limits  *serve.LimitLog
+	poll    time.Duration
 
 	// These are closed in this order as it retires: when its clients have their GOAWAY, when
-	// it waits no more for requests that are half sent, and when grpc-go has done with it.
+	// it waits no more for requests that are half sent or streams that are not read, and when
+	// grpc-go has done with it.
 	told, overdue, retired chan struct{}
 
 	// The rest is for the drain, and is kept only once the stop has begun.
@@ -46,11 +48,11 @@ type backend struct {
 // newBackend returns a backend with the services that s has now. It needs s.mu.
 func (s *Server) newBackend() *backend {
 	b := &backend{
-		handoff: newHandoff(), calls: s.calls, streams: serve.NewStreams(context.Background(), s.timers), limits: s.calls.limits,
+		handoff: newHandoff(), calls: s.calls, streams: serve.NewStreams(context.Background(), s.timers), limits: s.calls.limits, poll: s.timers.Poll,
 		told: make(chan struct{}), overdue: make(chan struct{}), retired: make(chan struct{}), draining: s.seq.Draining(), routing: &s.routing,
 	}
 	b.server = grpc.NewServer(append([]grpc.ServerOption{grpc.ChainStreamInterceptor(b.interceptStream)}, s.opts.serverOptions()...)...)
-	b.health = &health{ready: s.ready, services: s.calls.services, draining: b.draining, told: b.told, onCheck: b.noteCheck}
+	b.health = &health{ready: s.ready, services: s.calls.services, draining: b.draining, told: b.told, overdue: b.overdue, onCheck: b.noteCheck}
 	b.health.register(b.server)
 	for _, service := range s.services {
 		b.register(service.desc, service.impl)
@@ -105,11 +107,8 @@ func (b *backend) serveUnary(ctx context.Context, m *serve.Endpoint, decode func
 	}
 	err := b.calls.run(withDraining(ctx, b.told), m, dismissal{at: b.overdue, unless: &call.asked}, func(ctx context.Context) (err error) {
 		call.reply, err = handler(ctx, func(request any) error {
-			err := decode(request)
-			if call.asked.Store(true); status.Code(err) == codes.ResourceExhausted {
-				b.limits.Warn("refused a call whose request is too large", "grpc.MaxRecvMsgSize", m.Name, zap.String("method", m.Name))
-			}
-			return err
+			defer call.asked.Store(true)
+			return b.warnIfTooLarge(m, decode(request))
 		})
 		return err
 	})
@@ -122,13 +121,22 @@ func (b *backend) serveUnary(ctx context.Context, m *serve.Endpoint, decode func
 	return call.reply, nil
 }
 
+// warnIfTooLarge returns err, which is from receiving a message.
+func (b *backend) warnIfTooLarge(m *serve.Endpoint, err error) error {
+	if status.Code(err) == codes.ResourceExhausted {
+		b.limits.Warn("refused a call whose request is too large", "grpc.MaxRecvMsgSize", m.Name, zap.String("method", m.Name))
+	}
+	return err
+}
+
 // interceptStream puts the guard around each stream. It is the first of the chain.
 func (b *backend) interceptStream(impl any, stream grpc.ServerStream, info *grpc.StreamServerInfo, next grpc.StreamHandler) error {
 	if info.FullMethod == watchMethod {
 		return b.health.serveWatch(stream)
 	}
 	b.noteCall()
-	m, handler := b.calls.method(info.FullMethod), func(ctx context.Context) error { return next(impl, contextStream{stream, ctx}) }
+	m := b.calls.method(info.FullMethod)
+	handler := func(ctx context.Context) error { return next(impl, guardedStream{stream, ctx, b, m}) }
 	// Tools keep a reflection stream open for good. It holds no work, so it gets no grace.
 	if strings.HasPrefix(info.FullMethod, "/grpc.reflection.") {
 		return b.calls.run(stream.Context(), m, dismissal{at: b.told}, handler)
@@ -158,13 +166,19 @@ func Draining(ctx context.Context) <-chan struct{} {
 	return leave
 }
 
-// contextStream is a stream with another context.
-type contextStream struct {
+// guardedStream is a stream as its handler sees it: with the guard's context.
+type guardedStream struct {
 	grpc.ServerStream
-	ctx context.Context
+	ctx     context.Context
+	backend *backend
+	method  *serve.Endpoint
 }
 
-func (s contextStream) Context() context.Context { return s.ctx }
+func (s guardedStream) Context() context.Context { return s.ctx }
+
+func (s guardedStream) RecvMsg(m any) error {
+	return s.backend.warnIfTooLarge(s.method, s.ServerStream.RecvMsg(m))
+}
 
 // retire tells the clients of conns to leave, and returns once grpc-go has done with them.
 // It sends a GOAWAY that refuses nothing, and the final one once the client has settled.
@@ -195,7 +209,18 @@ func (b *backend) retire(ctx context.Context, conns []*conn, handshakeGrace, str
 	close(b.told)
 	b.streams.Close(min(streamGrace, serve.Half(ctx)))
 	defer time.AfterFunc(serve.Half(ctx), func() { close(b.overdue) }).Stop()
-	<-b.retired
+	for {
+		select {
+		case <-b.retired:
+			return
+		case <-time.After(b.poll):
+		}
+		if event.Fired(b.overdue) {
+			for _, c := range conns {
+				c.closeIfOnlyStreams()
+			}
+		}
+	}
 }
 
 // handoff is the listener of a backend's grpc.Server. It yields what it is sent.

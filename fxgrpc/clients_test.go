@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
 	_ "google.golang.org/grpc/health" // the client's half of healthCheckConfig
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	pb "google.golang.org/grpc/interop/grpc_testing"
 	"google.golang.org/grpc/status"
 
@@ -101,18 +102,68 @@ func TestAStreamThatWatchesOnlyItsContextEndsAfterItsGrace(t *testing.T) {
 	a.awaitLimit("GRPC_STREAM_GRACE")
 }
 
+// shortStop gives up on slow clients after 4 s, and reaches the work deadline 4 s later.
+var shortStop = budget(fxdrain.Options{Timeout: 38 * time.Second, Reserve: 30 * time.Second})
+
 func TestAClientThatNeverSendsItsRequestFailsNoStop(t *testing.T) {
 	t.Parallel()
-	a := start(t, handlers{}, budget(fxdrain.Options{Timeout: 38 * time.Second, Reserve: 30 * time.Second}))
+	a := start(t, handlers{}, shortStop)
 	c := a.dial()
-	stalled, err := c.NewStream(t.Context(), &grpc.StreamDesc{ClientStreams: true}, unaryMethod)
-	if err != nil {
-		t.Fatal(err)
+	var stalled []grpc.ClientStream
+	for _, method := range []string{unaryMethod, healthpb.Health_Check_FullMethodName, healthpb.Health_Watch_FullMethodName} {
+		call, err := c.NewStream(t.Context(), &grpc.StreamDesc{ClientStreams: true}, method)
+		if err != nil {
+			t.Fatal(err)
+		}
+		stalled = append(stalled, call)
 	}
-	wantCode(t, c.call(t.Context()), codes.OK) // so the server has the call before it
+	wantCode(t, c.call(t.Context()), codes.OK) // so the server has the calls before it
 	a.wantClean(a.beginStop())
-	if wantCode(t, stalled.RecvMsg(new(pb.SimpleResponse)), codes.Unavailable); a.logs.FilterMessageSnippet("never finished its request").Len() != 1 {
+	for _, call := range stalled {
+		wantCode(t, call.RecvMsg(new(pb.SimpleResponse)), codes.Unavailable)
+	}
+	if a.logs.FilterMessageSnippet("never finished its request").Len() != 1 {
 		t.Errorf("logged %v", a.logs.All())
+	}
+}
+
+// Flow control holds back the rest of such a call, and its status too, so grpc-go never ends it.
+func TestAClientThatHasStoppedReceivingFailsTheStopOnlyForAUnaryReply(t *testing.T) {
+	t.Parallel()
+	for name, unaryToo := range map[string]bool{"a stream": false, "a stream and a unary call": true} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			const window = 64 << 10
+			full := make(chan bool, 1)
+			a := start(t, handlers{stream: func(s duplex) (err error) {
+				for sent := 0; err == nil; sent += 1000 {
+					if sent == 100_000 { // more than the window, and less than makes Send wait
+						full <- true
+					}
+					err = s.Send(&pb.StreamingOutputCallResponse{Payload: &pb.Payload{Body: make([]byte, 1000)}})
+				}
+				return err
+			}}, shortStop)
+			c := a.dial(grpc.WithStaticStreamWindowSize(window))
+			if _, err := c.FullDuplexCall(t.Context()); err != nil {
+				t.Fatal(err)
+			}
+			testkit.Receive(t, full)
+			wantCode(t, c.call(t.Context()), codes.OK) // a reply that has arrived is owed no more
+			if !unaryToo {
+				if a.wantClean(a.beginStop()); a.logs.FilterMessageSnippet("had yet to receive").Len() != 1 {
+					t.Errorf("logged %v", a.logs.All())
+				}
+				return
+			}
+			unread, err := c.NewStream(t.Context(), &grpc.StreamDesc{}, unaryMethod)
+			if err != nil {
+				t.Fatal(err)
+			}
+			_ = unread.SendMsg(&pb.SimpleRequest{ResponseSize: 2 * window})
+			_, _ = unread.Header()
+			wantError(t, testkit.Receive(t, a.beginStop()), "had not left were closed (1)")
+		})
 	}
 }
 
@@ -146,5 +197,19 @@ func TestARequestThatIsTooLargeNamesItsSetting(t *testing.T) {
 		_, err := c.UnaryCall(t.Context(), &pb.SimpleRequest{Payload: &pb.Payload{Body: make([]byte, 100)}})
 		wantCode(t, err, codes.ResourceExhausted)
 	}
+	a.awaitLimit("grpc.MaxRecvMsgSize")
+}
+
+func TestAStreamsMessageThatIsTooLargeNamesItsSetting(t *testing.T) {
+	t.Parallel()
+	a := start(t, handlers{stream: func(s duplex) error { _, err := s.Recv(); return err }},
+		configured(func(o *fxgrpc.Options) { o.ServerOptions = []grpc.ServerOption{grpc.MaxRecvMsgSize(10)} }))
+	stream, err := a.dial().FullDuplexCall(t.Context())
+	if err != nil {
+		t.Fatal(err)
+	}
+	_ = stream.Send(&pb.StreamingOutputCallRequest{Payload: &pb.Payload{Body: make([]byte, 100)}})
+	_, err = stream.Recv()
+	wantCode(t, err, codes.ResourceExhausted)
 	a.awaitLimit("grpc.MaxRecvMsgSize")
 }

@@ -161,6 +161,15 @@ func (c *conn) linger() {
 	socket.Linger(c.Conn, func() bool { return false })
 }
 
+// closeIfOnlyStreams is for when every stream's grace is over. A client that has stopped receiving
+// one holds back its status by flow control, and grpc-go would wait for it without end.
+func (c *conn) closeIfOnlyStreams() {
+	if s := c.settling.Load(); s != nil && !c.released.Load() && s.hasOnlyStreams() {
+		c.backend.limits.Warn("the stop closed a connection whose client had yet to receive the rest of a stream", "", "")
+		_ = c.Close()
+	}
+}
+
 // mayOweResponse says whether closing the connection now could cut a response.
 // While a call is open, its response may be waiting for the client's flow control.
 func (c *conn) mayOweResponse() bool {

@@ -58,12 +58,12 @@ func TestHandlersThatIgnoreTheStopAreNamedAndLeftBehind(t *testing.T) {
 func TestACallThatArrivesAfterTheWorkDeadlineCountsAsAbandoned(t *testing.T) {
 	t.Parallel()
 	inHandler, inTransit, answered := newGate(t), newGate(t), make(chan struct{})
-	a := start(t, handlers{}, inHandler.stuckService(), noTime, fx.Invoke(func(lc fx.Lifecycle) { lc.Append(fx.StopHook(func() { <-answered })) }),
+	a := start(t, inHandler.handlers(), noTime, fx.Invoke(func(lc fx.Lifecycle) { lc.Append(fx.StopHook(func() { <-answered })) }),
 		configured(func(o *fxgrpc.Options) {
 			o.ServerOptions = []grpc.ServerOption{grpc.StatsHandler(&holdLater{gate: inTransit})}
 		}))
 	c := a.dial()
-	running := background(t.Context(), c.callStuck)
+	running := background(t.Context(), c.call)
 	testkit.Receive(t, inHandler.entered)
 	late := background(t.Context(), c.call)
 	testkit.Receive(t, inTransit.entered)

@@ -53,8 +53,8 @@ type health struct {
 	ready    readiness
 	services func() []string
 	onCheck  func(context.Context)
-	// draining is closed when the stop begins, and told when this backend's clients have their GOAWAY.
-	draining, told <-chan struct{}
+	// draining is closed when the stop begins. The others are the backend's.
+	draining, told, overdue <-chan struct{}
 }
 
 // register leaves out the app's unary interceptors, since a probe has no credentials
@@ -64,11 +64,24 @@ func (h *health) register(server *grpc.Server) {
 	desc.Methods = slices.Clone(desc.Methods)
 	for i, unary := range desc.Methods {
 		desc.Methods[i].Handler = func(impl any, ctx context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
-			return unary.Handler(impl, ctx, decode, nil)
+			return unary.Handler(impl, ctx, func(request any) error { return h.receive(decode, request) }, nil)
 		}
 	}
 	desc.Methods = append(desc.Methods, grpc.MethodDesc{MethodName: "Ready", Handler: h.serveReady})
 	server.RegisterService(&desc, h)
+}
+
+// receive reads a call's request, unless the stop gives up on its client first.
+// The read then ends with the call.
+func (h *health) receive(read func(any) error, request any) error {
+	result := make(chan error, 1)
+	go func() { result <- read(request) }()
+	select {
+	case err := <-result:
+		return err
+	case <-h.overdue:
+		return errDismissed
+	}
 }
 
 // serveReady is our addition to the service, for a balancer that reads only a call's status
@@ -124,7 +137,7 @@ func (h *health) List(context.Context, *healthpb.HealthListRequest) (*healthpb.H
 // address it would fail every call though we still serve them, and would not reconnect.
 func (h *health) serveWatch(stream grpc.ServerStream) error {
 	var req healthpb.HealthCheckRequest
-	if err := stream.RecvMsg(&req); err != nil {
+	if err := h.receive(stream.RecvMsg, &req); err != nil {
 		return err
 	}
 	for sent := healthpb.HealthCheckResponse_UNKNOWN; ; {

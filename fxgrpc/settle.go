@@ -15,15 +15,15 @@ import (
 )
 
 var (
-	// finalPing follows grpc-go's first GOAWAY, and the answer to it brings the final one.
+	// grpcAdvisory is the first GOAWAY of GracefulStop.
+	grpcAdvisory = frames.GoAway(frames.MaxStreamID, frames.NoError, []byte("graceful_stop")...)
+	// finalPing follows grpcAdvisory, and the answer to it brings the final one.
 	// That is undocumented, so TestAStreamThatFollowsTheAnswerToThePingIsServed holds grpc-go to it.
 	finalPing = frames.Ping("\x01\x06\x01\x08\x00\x03\x03\x09")
-	// grpcAdvisory is what GracefulStop writes first.
-	grpcAdvisory = append(frames.GoAway(frames.MaxStreamID, frames.NoError, []byte("graceful_stop")...), finalPing...)
 )
 
 // settlingConn follows the frames of a connection, above its credentials, for what grpc-go
-// has no hook for. It knows whether a call is open, and it times both GOAWAYs of a stop.
+// has no hook for. It knows which calls are open, and it times both GOAWAYs of a stop.
 //
 // It takes grpcAdvisory out, and sends ours just before the next response. A client that calls in
 // a loop then knows before its next call; grpc-js fails one that it opens as a GOAWAY arrives.
@@ -36,18 +36,27 @@ type settlingConn struct {
 	incoming frames.Scanner // only Read uses it
 	outgoing *frames.Writer
 	held     atomic.Bool // the advisory waits for a response
-	pinged   atomic.Bool // its ping awaits the answer
+	answered bool        // the client has answered the advisory's ping; only Read uses it
 
 	mu       sync.Mutex
-	open     map[uint32]struct{} // the calls' stream IDs
+	open     map[uint32]response // the calls, by stream ID
 	last     uint32              // the highest that there has been
 	idle     time.Time           // when the last call ended
 	refusing bool                // it is being evicted, so grpc-go must see no more
 }
 
+// response is what has been written of a call's messages. Each begins with a flag and
+// four bytes of length.
+type response struct{ sent, firstLength int64 }
+
+const messageHeaderLen = 5
+
+// isStream says whether a second message has begun. Nothing else on the wire tells a stream from a unary call.
+func (r response) isStream() bool { return r.sent > messageHeaderLen+r.firstLength }
+
 func newSettlingConn(plain net.Conn, c *conn) *settlingConn {
-	s := &settlingConn{Conn: plain, conn: c, incoming: frames.FromClient(), open: map[uint32]struct{}{}, idle: time.Now()}
-	s.outgoing = frames.NewWriter(plain, func(stream uint32, _ bool) { s.noteEnd(stream) })
+	s := &settlingConn{Conn: plain, conn: c, incoming: frames.FromClient(), open: map[uint32]response{}, idle: time.Now()}
+	s.outgoing = frames.NewWriter(plain, frames.Hooks{Data: s.noteSent, Ended: func(stream uint32, _ bool) { s.noteEnd(stream) }})
 	s.incoming.Opened, s.incoming.Ended = s.noteCall, func(stream uint32, reset bool) {
 		if reset { // otherwise only the request has ended
 			s.noteEnd(stream)
@@ -66,7 +75,35 @@ func (s *settlingConn) noteCall(stream uint32) {
 	if s.last == 0 {
 		close(s.conn.used)
 	}
-	s.last, s.open[stream] = stream, struct{}{}
+	s.last, s.open[stream] = stream, response{}
+}
+
+func (s *settlingConn) noteSent(stream uint32, piece []byte) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	r, open := s.open[stream]
+	if !open || r.isStream() {
+		return
+	}
+	for ; r.sent < messageHeaderLen && len(piece) > 0; r.sent, piece = r.sent+1, piece[1:] {
+		if r.sent > 0 {
+			r.firstLength = r.firstLength<<8 | int64(piece[0])
+		}
+	}
+	r.sent += int64(len(piece))
+	s.open[stream] = r
+}
+
+// hasOnlyStreams says whether calls are open, and all of them are known to be streams.
+func (s *settlingConn) hasOnlyStreams() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, r := range s.open {
+		if !r.isStream() {
+			return false
+		}
+	}
+	return len(s.open) > 0
 }
 
 func (s *settlingConn) noteEnd(stream uint32) {
@@ -100,7 +137,8 @@ func (s *settlingConn) refuseCalls() bool {
 func (s *settlingConn) Read(p []byte) (int, error) {
 	n, err := s.Conn.Read(p)
 	acks := s.incoming.PingAcks
-	if s.incoming.Scan(p[:n]); s.incoming.PingAcks > acks && s.pinged.Swap(false) {
+	if s.incoming.Scan(p[:n]); s.incoming.PingAcks > acks && s.outgoing.Inserted() && !s.answered {
+		s.answered = true
 		time.AfterFunc(frames.Settle, func() { s.outgoing.Insert(finalPing) })
 	}
 	s.mu.Lock()
@@ -117,7 +155,8 @@ func (s *settlingConn) Write(p []byte) (int, error) {
 	if !event.Fired(s.conn.backend.draining) {
 		return s.outgoing.Write(p)
 	}
-	rest, found := s.outgoing.Cut(p, grpcAdvisory)
+	rest, _ := s.outgoing.Cut(p, finalPing) // the two may come in different writes
+	rest, found := s.outgoing.Cut(rest, grpcAdvisory)
 	if found {
 		wait := frames.Settle
 		if since, idle := s.idleSince(); idle {
@@ -138,7 +177,6 @@ func (s *settlingConn) Write(p []byte) (int, error) {
 // queueAdvisory puts the advisory ahead of all that is written from now on.
 func (s *settlingConn) queueAdvisory() {
 	if s.held.Swap(false) {
-		s.pinged.Store(true)
 		s.outgoing.Queue(frames.Advisory)
 		close(s.conn.told)
 	}

@@ -88,31 +88,41 @@ func (w *wire) awaitDrainPing() [8]byte {
 // Go's net/http client, and so a proxy built on it, can write a stream just after it has answered the ping.
 func TestAStreamThatFollowsTheAnswerToThePingIsServed(t *testing.T) {
 	withAndWithoutTLS(t, func(t *testing.T, serverCreds, clientCreds credentials.TransportCredentials) {
-		a := start(t, handlers{}, delay(0), configured(func(o *fxgrpc.Options) { o.Credentials = serverCreds }))
-		w := connect(t, a, clientCreds)
-		stopped := a.beginStop()
-		if last := await[*http2.GoAwayFrame](w).LastStreamID; last != math.MaxInt32 {
-			t.Fatalf("the first GOAWAY refuses the streams after %d", last)
-		}
-		answered := time.Now()
-		_ = w.WritePing(true, w.awaitDrainPing())
-
-		// Only a server that has not yet sent its final GOAWAY pings again.
-		second := w.awaitDrainPing()
-		if waited := time.Since(answered); waited < frames.Settle {
-			t.Errorf("the client had %v to settle", waited)
-		}
-		w.call(1)
-		_ = w.WritePing(true, second)
-		if last := await[*http2.GoAwayFrame](w).LastStreamID; last != 1 {
-			t.Errorf("the final GOAWAY refuses the streams after %d", last)
-		}
-		_, _ = io.Copy(io.Discard, w.conn)
-		w.conn.Close()
-		if a.wantClean(stopped); a.tally().Finished != 1 {
-			t.Errorf("got %+v, want the call finished", a.tally())
-		}
+		wantSettled(t, clientCreds, func(o *fxgrpc.Options) { o.Credentials = serverCreds })
 	})
+}
+
+// With no buffer, grpc-go writes its GOAWAY and its ping apart.
+func TestAServerWithNoWriteBufferLetsItsClientsSettleToo(t *testing.T) {
+	t.Parallel()
+	wantSettled(t, insecure.NewCredentials(), func(o *fxgrpc.Options) { o.ServerOptions = []grpc.ServerOption{grpc.WriteBufferSize(0)} })
+}
+
+func wantSettled(t *testing.T, clientCreds credentials.TransportCredentials, configure func(*fxgrpc.Options)) {
+	a := start(t, handlers{}, delay(0), configured(configure))
+	w := connect(t, a, clientCreds)
+	stopped := a.beginStop()
+	if last := await[*http2.GoAwayFrame](w).LastStreamID; last != math.MaxInt32 {
+		t.Fatalf("the first GOAWAY refuses the streams after %d", last)
+	}
+	answered := time.Now()
+	_ = w.WritePing(true, w.awaitDrainPing())
+
+	// Only a server that has not yet sent its final GOAWAY pings again.
+	second := w.awaitDrainPing()
+	if waited := time.Since(answered); waited < frames.Settle {
+		t.Errorf("the client had %v to settle", waited)
+	}
+	w.call(1)
+	_ = w.WritePing(true, second)
+	if last := await[*http2.GoAwayFrame](w).LastStreamID; last != 1 {
+		t.Errorf("the final GOAWAY refuses the streams after %d", last)
+	}
+	_, _ = io.Copy(io.Discard, w.conn)
+	w.conn.Close()
+	if a.wantClean(stopped); a.tally().Finished != 1 {
+		t.Errorf("got %+v, want the call finished", a.tally())
+	}
 }
 
 // slowCredentials take a second over the client's side of the handshake.

@@ -1,6 +1,6 @@
 // Package frames is all that the servers know of HTTP/2's wire format (RFC 9113):
 // enough to put a GOAWAY or a PING between the frames that another library writes.
-// It reads frame headers only, so it knows nothing of flow control or HPACK.
+// It parses frame headers only, so it knows nothing of flow control or HPACK.
 //
 // A [Writer] has one lock, held during each write. The package starts no goroutine.
 package frames
@@ -36,7 +36,8 @@ const Settle = 250 * time.Millisecond
 const (
 	headerLen = 9 // length (3 bytes), type, flags, stream ID (4 bytes)
 
-	typeHeaders      = 0x1 // DATA is 0x0
+	typeData         = 0x0
+	typeHeaders      = 0x1
 	typeReset        = 0x3
 	typePushPromise  = 0x5
 	typePing         = 0x6
@@ -61,15 +62,22 @@ func control(kind byte, payload []byte) []byte {
 	return append([]byte{0, 0, byte(len(payload)), kind, 0, 0, 0, 0, 0}, payload...)
 }
 
+// Hooks is what a [Scanner] calls. Any may be nil.
+type Hooks struct {
+	// Opened is called for each HEADERS frame.
+	Opened func(stream uint32)
+	// Data is called with each piece of a DATA frame's payload, padding included.
+	Data func(stream uint32, piece []byte)
+	// Ended is called for each frame that ends or resets a stream. On a server's side
+	// of a stream, that is its last frame.
+	Ended func(stream uint32, reset bool)
+}
+
 // Scanner follows the frame headers in one direction of a connection, however the
-// bytes are split. It skips payloads, and validates nothing. The zero value is for
-// what a server sends.
+// bytes are split. It validates nothing. The zero value is for what a server sends.
 type Scanner struct {
 	PingAcks int // how many answers to pings have begun
-	// Opened, which may be nil, is called for each HEADERS frame, and Ended for each frame
-	// that ends or resets a stream. On a server's side of a stream, Ended is its last frame.
-	Opened func(stream uint32)
-	Ended  func(stream uint32, reset bool)
+	Hooks
 
 	header [headerLen]byte
 	filled int // bytes of header so far
@@ -88,6 +96,9 @@ func (s *Scanner) Scan(p []byte) {
 	for len(p) > 0 {
 		if s.skip > 0 {
 			n := min(s.skip, len(p))
+			if s.Data != nil && s.started && s.header[3] == typeData {
+				s.Data(s.stream(), p[:n])
+			}
 			s.skip, p = s.skip-n, p[n:]
 			continue
 		}
@@ -98,10 +109,12 @@ func (s *Scanner) Scan(p []byte) {
 	}
 }
 
+func (s *Scanner) stream() uint32 { return binary.BigEndian.Uint32(s.header[5:]) & MaxStreamID }
+
 func (s *Scanner) beginFrame() {
 	h := s.header
 	s.filled, s.skip, s.started = 0, int(h[0])<<16|int(h[1])<<8|int(h[2]), true
-	kind, flags, stream := h[3], h[4], binary.BigEndian.Uint32(h[5:])&MaxStreamID
+	kind, flags, stream := h[3], h[4], s.stream()
 	if s.Opened != nil && kind == typeHeaders {
 		s.Opened(stream)
 	}

@@ -21,9 +21,9 @@ type Writer struct {
 }
 
 // NewWriter returns a Writer for a connection that nothing has been written to.
-// ended may be nil, and is as [Scanner.Ended].
-func NewWriter(conn io.WriteCloser, ended func(stream uint32, reset bool)) *Writer {
-	return &Writer{conn: conn, scanner: Scanner{Ended: ended}}
+// The hooks see the server's bytes once those have been written.
+func NewWriter(conn io.WriteCloser, hooks Hooks) *Writer {
+	return &Writer{conn: conn, scanner: Scanner{Hooks: hooks}}
 }
 
 // Write writes the server's bytes. Frames that are queued go before them in the same
@@ -121,6 +121,6 @@ func (w *Writer) lookAhead() Scanner {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	ahead := w.scanner
-	ahead.Ended = nil
+	ahead.Hooks = Hooks{}
 	return ahead
 }

@@ -54,7 +54,7 @@ func FuzzAdvisory(f *testing.F) {
 			return
 		}
 		wire := &recorder{}
-		h, advisory := NewWriter(wire, nil), slices.Concat(GoAway(MaxStreamID, NoError), Ping("draining"))
+		h, advisory := NewWriter(wire, Hooks{}), slices.Concat(GoAway(MaxStreamID, NoError), Ping("draining"))
 		allowed, want, advised := gaps(stream), stream, false
 		for i, at := 0, 0; at < len(stream); i++ {
 			if i == int(dueAfter) {

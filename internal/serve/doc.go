@@ -1,5 +1,5 @@
-// Package serve has the parts that an HTTP server and a gRPC server both need, with
-// neither protocol in them.
+// Package serve has the parts of the HTTP and gRPC servers that have neither protocol
+// in them.
 //
 //	Listener      opens the port, accepts, and closes it without resetting its backlog
 //	Conns         the open connections, and the cap on their number

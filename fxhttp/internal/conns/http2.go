@@ -29,7 +29,7 @@ type http2Conn struct {
 
 func newHTTP2Conn(c *Conn) *http2Conn {
 	h := &http2Conn{Conn: c, conn: c, in: frames.FromClient()}
-	h.out = frames.NewWriter(c, h.noteResponseEnd)
+	h.out = frames.NewWriter(c, frames.Hooks{Ended: h.noteResponseEnd})
 	h.queue = sync.OnceFunc(func() { h.out.Queue(frames.Advisory) })
 	return h
 }
