@@ -5,7 +5,6 @@ import (
 	"errors"
 	"net"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -31,7 +30,10 @@ type backend struct {
 	health  *health
 	streams *serve.Streams
 	limits  *serve.LimitLog
-	poll    time.Duration
+	timers  serve.Timers
+
+	streaming atomic.Int64 // how many of its streams have yet to get their status
+	deadline  time.Time    // the work deadline; set before told is closed
 
 	// These are closed in this order as it retires: when its clients have their GOAWAY, when
 	// it waits no more for requests that are half sent or streams that are not read, and when
@@ -48,7 +50,7 @@ type backend struct {
 // newBackend returns a backend with the services that s has now. It needs s.mu.
 func (s *Server) newBackend() *backend {
 	b := &backend{
-		handoff: newHandoff(), calls: s.calls, streams: serve.NewStreams(context.Background(), s.timers), limits: s.calls.limits, poll: s.timers.Poll,
+		handoff: newHandoff(), calls: s.calls, streams: serve.NewStreams(context.Background(), s.timers), limits: s.calls.limits, timers: s.timers,
 		told: make(chan struct{}), overdue: make(chan struct{}), retired: make(chan struct{}), draining: s.seq.Draining(), routing: &s.routing,
 	}
 	b.server = grpc.NewServer(append([]grpc.ServerOption{grpc.ChainStreamInterceptor(b.interceptStream)}, s.opts.serverOptions()...)...)
@@ -105,7 +107,7 @@ func (b *backend) serveUnary(ctx context.Context, m *serve.Endpoint, decode func
 		asked atomic.Bool
 		reply any
 	}
-	err := b.calls.run(withDraining(ctx, b.told), m, dismissal{at: b.overdue, unless: &call.asked}, func(ctx context.Context) (err error) {
+	err := b.calls.run(withDraining(ctx, b.told), m, dismissal{at: b.overdue, unless: call.asked.Load}, func(ctx context.Context) (err error) {
 		call.reply, err = handler(ctx, func(request any) error {
 			defer call.asked.Store(true)
 			return b.warnIfTooLarge(m, decode(request))
@@ -113,12 +115,16 @@ func (b *backend) serveUnary(ctx context.Context, m *serve.Endpoint, decode func
 		return err
 	})
 	if errors.Is(err, errDismissed) {
-		b.limits.Warn("the stop gave up on a client that never finished its request", "", m.Name, zap.String("method", m.Name))
+		b.warnOfSilentClient(m)
 	}
 	if err != nil {
 		return nil, err // the handler may still be running, and own reply
 	}
 	return call.reply, nil
+}
+
+func (b *backend) warnOfSilentClient(m *serve.Endpoint) {
+	b.limits.Warn("the stop gave up on a client that never finished its request", "", m.Name, zap.String("method", m.Name))
 }
 
 // warnIfTooLarge returns err, which is from receiving a message.
@@ -127,57 +133,6 @@ func (b *backend) warnIfTooLarge(m *serve.Endpoint, err error) error {
 		b.limits.Warn("refused a call whose request is too large", "grpc.MaxRecvMsgSize", m.Name, zap.String("method", m.Name))
 	}
 	return err
-}
-
-// interceptStream puts the guard around each stream. It is the first of the chain.
-func (b *backend) interceptStream(impl any, stream grpc.ServerStream, info *grpc.StreamServerInfo, next grpc.StreamHandler) error {
-	if info.FullMethod == watchMethod {
-		return b.health.serveWatch(stream)
-	}
-	b.noteCall()
-	m := b.calls.method(info.FullMethod)
-	handler := func(ctx context.Context) error { return next(impl, guardedStream{stream, ctx, b, m}) }
-	// Tools keep a reflection stream open for good. It holds no work, so it gets no grace.
-	if strings.HasPrefix(info.FullMethod, "/grpc.reflection.") {
-		return b.calls.run(stream.Context(), m, dismissal{at: b.told}, handler)
-	}
-	turn := b.streams.Turn()
-	turn.Join()
-	defer turn.Part()
-	err := b.calls.run(withDraining(stream.Context(), turn.Leave), m, dismissal{at: turn.Over.Done()}, handler)
-	if errors.Is(err, errDismissed) {
-		b.limits.Warn("cancelled a stream that outlasted its grace: it can watch fxgrpc.Draining to say goodbye", "GRPC_STREAM_GRACE", m.Name, zap.String("method", m.Name))
-	}
-	return err
-}
-
-type drainingKey struct{}
-
-func withDraining(ctx context.Context, leave <-chan struct{}) context.Context {
-	return context.WithValue(ctx, drainingKey{}, leave)
-}
-
-// Draining returns a channel that is closed when it is this call's turn to leave: after the
-// stop's delay, and for many streams spread over half of StreamGrace. ctx is a call's context,
-// or derives from one. A stream that would otherwise go on should then return, so that its
-// client reconnects elsewhere. For any other context the channel is nil, and so never ready.
-func Draining(ctx context.Context) <-chan struct{} {
-	leave, _ := ctx.Value(drainingKey{}).(<-chan struct{})
-	return leave
-}
-
-// guardedStream is a stream as its handler sees it: with the guard's context.
-type guardedStream struct {
-	grpc.ServerStream
-	ctx     context.Context
-	backend *backend
-	method  *serve.Endpoint
-}
-
-func (s guardedStream) Context() context.Context { return s.ctx }
-
-func (s guardedStream) RecvMsg(m any) error {
-	return s.backend.warnIfTooLarge(s.method, s.ServerStream.RecvMsg(m))
 }
 
 // retire tells the clients of conns to leave, and returns once grpc-go has done with them.
@@ -206,18 +161,20 @@ func (b *backend) retire(ctx context.Context, conns []*conn, handshakeGrace, str
 	for _, c := range conns {
 		c.awaitGoAway(telling)
 	}
+	b.deadline, _ = ctx.Deadline()
 	close(b.told)
 	b.streams.Close(min(streamGrace, serve.Half(ctx)))
 	defer time.AfterFunc(serve.Half(ctx), func() { close(b.overdue) }).Stop()
-	for {
+	for patience := min(b.timers.Upload, serve.Half(ctx)); ; {
+		ended := b.streaming.Load() == 0 // read first, so that grpc-go has the wait to write the last status
 		select {
 		case <-b.retired:
 			return
-		case <-time.After(b.poll):
+		case <-time.After(b.timers.Poll):
 		}
-		if event.Fired(b.overdue) {
+		if ended && event.Fired(b.overdue) {
 			for _, c := range conns {
-				c.closeIfOnlyStreams()
+				c.closeIfStreamsStalled(patience)
 			}
 		}
 	}

@@ -161,10 +161,10 @@ func (c *conn) linger() {
 	socket.Linger(c.Conn, func() bool { return false })
 }
 
-// closeIfOnlyStreams is for when every stream's grace is over. A client that has stopped receiving
+// closeIfStreamsStalled is for when every stream has ended. A client that has stopped receiving
 // one holds back its status by flow control, and grpc-go would wait for it without end.
-func (c *conn) closeIfOnlyStreams() {
-	if s := c.settling.Load(); s != nil && !c.released.Load() && s.hasOnlyStreams() {
+func (c *conn) closeIfStreamsStalled(patience time.Duration) {
+	if s := c.settling.Load(); s != nil && !c.released.Load() && s.hasOnlyStalledStreams(patience) {
 		c.backend.limits.Warn("the stop closed a connection whose client had yet to receive the rest of a stream", "", "")
 		_ = c.Close()
 	}

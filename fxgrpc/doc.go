@@ -25,8 +25,8 @@
 //
 // Once a stop begins, a health check says NOT_SERVING. After fxdrain's delay each connection
 // gets a GOAWAY that refuses no call, and then [Draining] tells streams to end. The listener
-// stays open until clients stop coming back. Streams are cancelled after a grace. Calls run
-// undisturbed until the work deadline, when their contexts are cancelled with the
+// stays open until clients stop coming back. Streams are cancelled after a grace. Unary calls
+// and uploads run undisturbed until the work deadline, when their contexts are cancelled with the
 // cause [fxdrain.ErrDeadline].
 //
 // # Inside

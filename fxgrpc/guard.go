@@ -3,7 +3,7 @@ package fxgrpc
 import (
 	"context"
 	"errors"
-	"sync/atomic"
+	"time"
 
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
@@ -28,8 +28,10 @@ var (
 // so it does not fail the stop. The zero value never does.
 type dismissal struct {
 	at     <-chan struct{}
-	unless *atomic.Bool // may be nil
+	unless func() bool // may be nil; from at on, it is asked every dismissPoll
 }
+
+const dismissPoll = 100 * time.Millisecond
 
 // run serves one call within the limits, and returns its status.
 //
@@ -69,6 +71,7 @@ func (c *calls) run(ctx context.Context, m *serve.Endpoint, dismiss dismissal, h
 	}
 
 	result := c.start(ctx, m, handler, func(answer error) { ticket.Done(outcomeOf(ctx, ownDeadline, answer)) })
+	var due <-chan time.Time
 	for {
 		select {
 		case err := <-result:
@@ -88,7 +91,9 @@ func (c *calls) run(ctx context.Context, m *serve.Endpoint, dismiss dismissal, h
 			cancel(fxdrain.ErrDeadline)
 			return errShuttingDown
 		case <-dismiss.at:
-			if dismiss.at = nil; len(result) == 0 && (dismiss.unless == nil || !dismiss.unless.Load()) {
+			dismiss.at, due = nil, time.After(0)
+		case <-due:
+			if due = time.After(dismissPoll); len(result) == 0 && (dismiss.unless == nil || !dismiss.unless()) {
 				cancel(fxdrain.ErrDeadline)
 				return errDismissed
 			}

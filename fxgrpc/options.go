@@ -50,7 +50,8 @@ type Options struct {
 	// Default 1s; GRPC_QUIET_PERIOD.
 	QuietPeriod time.Duration `env:"GRPC_QUIET_PERIOD" zero:"ok"`
 	// StreamGrace is how long after their GOAWAY streams are cancelled. [Draining] tells
-	// them within the first half of it. Zero is no wait. Default 5s; GRPC_STREAM_GRACE.
+	// them within the first half of it. An upload that keeps moving is spared, and so is a stream
+	// whose deadline comes before the work deadline. Zero is no wait. Default 5s; GRPC_STREAM_GRACE.
 	StreamGrace time.Duration `env:"GRPC_STREAM_GRACE" zero:"ok"`
 	// HandshakeGrace is how long a stop lets a connection take over
 	// its handshake. It cannot be lifted. Default 5s; GRPC_HANDSHAKE_GRACE.

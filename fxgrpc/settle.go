@@ -47,7 +47,10 @@ type settlingConn struct {
 
 // response is what has been written of a call's messages. Each begins with a flag and
 // four bytes of length.
-type response struct{ sent, firstLength int64 }
+type response struct {
+	sent, firstLength int64
+	moved             time.Time // when sent last grew
+}
 
 const messageHeaderLen = 5
 
@@ -82,7 +85,7 @@ func (s *settlingConn) noteSent(stream uint32, piece []byte) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	r, open := s.open[stream]
-	if !open || r.isStream() {
+	if !open {
 		return
 	}
 	for ; r.sent < messageHeaderLen && len(piece) > 0; r.sent, piece = r.sent+1, piece[1:] {
@@ -90,16 +93,16 @@ func (s *settlingConn) noteSent(stream uint32, piece []byte) {
 			r.firstLength = r.firstLength<<8 | int64(piece[0])
 		}
 	}
-	r.sent += int64(len(piece))
+	r.sent, r.moved = r.sent+int64(len(piece)), time.Now()
 	s.open[stream] = r
 }
 
-// hasOnlyStreams says whether calls are open, and all of them are known to be streams.
-func (s *settlingConn) hasOnlyStreams() bool {
+// hasOnlyStalledStreams says whether calls are open, and each is a stream of which nothing has been written for patience.
+func (s *settlingConn) hasOnlyStalledStreams(patience time.Duration) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, r := range s.open {
-		if !r.isStream() {
+		if !r.isStream() || time.Since(r.moved) < patience {
 			return false
 		}
 	}
