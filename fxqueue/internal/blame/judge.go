@@ -91,7 +91,8 @@ func (j *Judge) Admit(sequence uint64, delivery int, stored Record, d Durable, n
 	case suspect:
 		return j.admitSuspect(run, d, now)
 	case run.troubled || run.Snoozed:
-		outage := run.troubled && j.outage(d) && !j.trust.witnesses(run.sinceOr(now))
+		// Where most messages fail once, a few in a row fail between any two retries that succeed.
+		outage := run.troubled && j.outage(d) && now.Sub(j.trust.outageAt) >= j.process.timers.Turn && !j.trust.witnesses(run.sinceOr(now))
 		if run.charged, run.budgeted = j.budget.admit(outage, d.NewWaiting, j.process.timers.Turn, now); !run.budgeted {
 			run.Step = PutOff
 			return run

@@ -383,3 +383,18 @@ func TestSeveralPoisonsAreQuarantinedAtLowTraffic(t *testing.T) {
 		w.wantJustice(t)
 	})
 }
+
+// New messages that all fail once look like an outage between any two of their retries.
+func TestRetriesThatSucceedKeepUpWithNewMessagesThatAllFail(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		w.workers, w.retryAfter = 32, time.Duration(w.oneOf(0, 5))*time.Second
+		w.start(w.oneOf(1, 3))
+		for range 10_000 {
+			w.publish(1, flaky)
+			w.run(w.between(0, 4*time.Millisecond))
+		}
+		if w.run(7 * time.Second); w.unacked > 0 {
+			t.Errorf("%d messages are left, after %d put-offs", w.unacked, w.putOffs)
+		}
+	})
+}
