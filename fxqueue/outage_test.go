@@ -178,18 +178,16 @@ func TestGoodMessagesDoNotWaitBehindSlowFailures(t *testing.T) {
 func TestAThousandBadMessagesInARowBecomeLettersBehindTheGoodOnes(t *testing.T) {
 	s, b := alone(t)
 	const bad, good = 1000, 20
-	var l, tried ledger
+	var l ledger
 	c := impatient(func(ctx context.Context, m *fxqueue.Message) error {
 		if m.Sequence <= bad {
-			return errors.Join(tried.handle(ctx, m), errDeclined)
+			return errDeclined
 		}
 		return l.handle(ctx, m)
 	})
 	c.Workers, c.MaxAttempts = 8, 2
-	b.send(bad)
+	b.send(bad + good) // and no more for now, so the same witnesses must do for all
 	start(t, s.URL(), consume(c), realTurn())
-	tried.await(t, bad)
-	b.send(good) // and no more for now, so the same witnesses must do for all
 	l.await(t, good)
 	for left := b.info().NumAckPending; left >= c.Workers; left = b.info().NumAckPending {
 		testkit.Until(t, "more are dead letters", func() bool { return b.info().NumAckPending < left })

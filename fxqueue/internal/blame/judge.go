@@ -176,11 +176,11 @@ func (j *Judge) End(run *Run, result Result, took time.Duration, now time.Time) 
 	switch result {
 	case Succeeded:
 		j.usual.add(took)
-		j.trust.succeeded(run.troubled, now.Add(-took))
+		j.trust.succeeded(run, now.Add(-took))
 	case Failed:
 		j.budget.usual.add(took)
 		run.failedAt = now
-		j.trust.failed(run.sequence, run.troubled, now.Add(-took), run.sinceOr(now), now)
+		j.trust.failed(run, now.Add(-took), now)
 	}
 }
 

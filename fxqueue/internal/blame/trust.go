@@ -24,32 +24,34 @@ type trust struct {
 	// witnessed is when the latest witness began to run. Its end would not do: a
 	// slow handler can finish well after the dependency that it used has gone.
 	witnessed time.Time
+	witness   uint64 // its sequence
 
 	failing  []uint64  // up to several messages that have failed without witnesses since the last success
 	outageAt time.Time // when the last of them was added
 }
 
-func (t *trust) succeeded(troubled bool, began time.Time) {
+func (t *trust) succeeded(run *Run, began time.Time) {
 	t.failing = t.failing[:0]
-	if troubled {
+	if run.troubled {
 		t.score = max(t.score-1, -maxDoubt)
 		return
 	}
 	t.score++
 	if began.After(t.witnessed) {
-		t.witnessed = began
+		t.witnessed, t.witness = began, run.sequence
 	}
 }
 
-// failed takes a failed run that began at one time, of a message that has been failing since
-// another. One that has witnesses is expected to fail, and says nothing about the handler.
-func (t *trust) failed(sequence uint64, troubled bool, began, since, now time.Time) {
-	if !t.outage() && !t.witnesses(since) && !slices.Contains(t.failing, sequence) {
-		t.failing, t.outageAt = append(t.failing, sequence), now
+// failed takes a run that has just failed. One that has witnesses is expected to, and says nothing about the handler.
+func (t *trust) failed(run *Run, began, now time.Time) {
+	if !t.outage() && !t.witnesses(run.sinceOr(now)) && !slices.Contains(t.failing, run.sequence) {
+		t.failing, t.outageAt = append(t.failing, run.sequence), now
 	}
 	// Only a new message that came after the witnesses can discredit them. Retries come between
-	// any two successes at low traffic, and the last of a run of bad messages can end after good ones.
-	if t.outage() && !troubled && began.After(t.witnessed) {
+	// any two successes at low traffic. The last of a run of bad messages can end after the good
+	// ones behind it, and on a busy machine can even begin after them.
+	overtaken := run.Delivery == 1 && run.sequence < t.witness
+	if t.outage() && !run.troubled && began.After(t.witnessed) && !overtaken {
 		t.score = min(t.score, 0)
 	}
 }
