@@ -29,7 +29,7 @@ func TestCrashesThatAreNoMessagesFault(t *testing.T) {
 	}
 	// finish has a healthy replica work off the backlog.
 	finish := func(d *deployment, b *broker, messages int) {
-		d.restartUntil(1, 0, func() bool { return b.finished("billing") })
+		d.restartUntil(0, func() bool { return b.finished("billing") })
 		if handled, letters := len(d.tally("handled")), len(b.deadLetterErrors()); handled != messages || letters > 0 {
 			d.t.Errorf("%d of %d messages were handled, and %d are dead letters", handled, messages, letters)
 		}

@@ -31,7 +31,7 @@ func TestAJobOfAHundredSteps(t *testing.T) {
 			b.wantLetters(0)
 			interrupt(d, replica)
 		}
-		d.restartUntil(1, 0, func() bool { return b.finished("billing") })
+		d.restartUntil(0, func() bool { return b.finished("billing") })
 		steps := d.tally("step")
 		for _, times := range steps {
 			repeats += times - 1
@@ -56,7 +56,7 @@ func TestAJobOfAHundredSteps(t *testing.T) {
 		s, b := setup(t)
 		d := newDeployment(t, bin, s.URL(), "ACK_WAIT=300ms", "BROKEN=true")
 		b.instruct("orders.billing.new", "export", "stuck", 0)
-		d.restartUntil(1, 5, func() bool { return b.finished("billing") })
+		d.restartUntil(5, func() bool { return b.finished("billing") })
 		b.wantLetters(1)
 		b.wantNothingKept()
 	})

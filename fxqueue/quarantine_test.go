@@ -18,35 +18,20 @@ import (
 
 const setAside = "a message keeps crashing the process"
 
-// restartUntil keeps n replicas running, as a supervisor would, until done holds
+// restartUntil keeps a replica running, as a supervisor would, until done holds
 // or the limit of crashes is passed. It returns the crashes and all the output.
-func (d *deployment) restartUntil(n, limit int, done func() bool) (crashes int, output string) {
+func (d *deployment) restartUntil(limit int, done func() bool) (crashes int, output string) {
 	d.t.Helper()
-	replicas := make([]*testkit.Process, n)
-	for i := range replicas {
-		replicas[i] = d.start()
-	}
-	for finished := false; !finished && crashes <= limit; {
-		before := crashes
-		testkit.Until(d.t, "a replica crashes, or they have done their work", func() bool {
-			for i, replica := range replicas {
-				if replica.Exited() {
-					crashes++
-					output += replica.Output()
-					replicas[i] = d.start()
-				}
-			}
-			finished = done()
-			return finished || crashes > before
-		})
-	}
-	if crashes > limit {
-		d.t.Fatalf("the process crashed %d times, want at most %d", crashes, limit)
-	}
-	for _, replica := range replicas {
-		d.stop(replica)
+	for ; crashes <= limit; crashes++ {
+		replica := d.start()
+		testkit.Until(d.t, "the replica crashes, or has done its work", func() bool { return done() || replica.Exited() })
+		if !replica.Exited() {
+			d.stop(replica)
+			return crashes, output + replica.Output()
+		}
 		output += replica.Output()
 	}
+	d.t.Fatalf("the process crashed %d times, want at most %d", crashes, limit)
 	return crashes, output
 }
 
@@ -54,14 +39,11 @@ func TestCrashes(t *testing.T) {
 	t.Parallel()
 	bin := testkit.Build(t, "./testdata/replica")
 
-	for action, replicas := range map[string]int{"exit": 2, "panic": 1, "oom": 1} {
+	// TestSoak has a message crash several replicas, which takes a longer AckWait.
+	for _, action := range []string{"exit", "panic", "oom"} {
 		t.Run("a message that ends in "+action+" is set aside and bystanders keep their attempts", func(t *testing.T) {
 			s, b := setup(t)
 			d := newDeployment(t, bin, s.URL(), "CONSUMERS=billing,mail", "WORKERS=8", "QUEUE_MAX_ATTEMPTS=3")
-			if replicas > 1 {
-				// If a stall outlasts AckWait, both replicas hold the message, and it crashes both.
-				d.env = append(d.env, "ACK_WAIT=6s")
-			}
 			if action == "oom" {
 				if runtime.GOOS != "linux" {
 					t.Skip("needs a limit on address space")
@@ -76,7 +58,7 @@ func TestCrashes(t *testing.T) {
 			}
 			// Those that fail become letters only in a process where others succeed.
 			witnesses, pace := 0, time.Tick(50*time.Millisecond)
-			crashes, output := d.restartUntil(replicas, 4, func() bool {
+			crashes, output := d.restartUntil(4, func() bool {
 				if <-pace; b.ackFloor("mail") < 51 {
 					witnesses++
 					b.instruct("orders.mail.new", fmt.Sprint("witness", witnesses), "ok", 0)
