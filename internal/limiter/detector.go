@@ -14,6 +14,8 @@ const (
 	harmfulBacklog, harmfulWithoutSurge = 1500 * time.Millisecond, 15 * time.Second
 	// A backlog is judged each time it has grown by this factor. Rates within it count as the same.
 	step = 1.5
+	// A backlog that has grown by under this share of the requests that ended is standing.
+	creep = 0.02
 	// A queue brings every request this close to the time at which some are lost.
 	// A healthy route loses only its slowest.
 	nearDeadline = 0.75
@@ -59,6 +61,11 @@ type mark struct {
 	pace
 }
 
+// hasStoodSince says whether the backlog has hardly grown for a long time. That of a slight overload grows slowly, but for good.
+func (m mark) hasStoodSince(then mark) bool {
+	return m.at-then.at > latencyMemory && m.inFlight-then.inFlight < creep*(m.ended-then.ended)
+}
+
 // record takes a request that has ended. If the route is overloaded it returns why,
 // with a first guess at the backend's throughput and unloaded latency.
 func (d *detector) record(start, now time.Duration, outcome Outcome, inFlight float64, yield bool) (reason string, capacity pace) {
@@ -85,8 +92,8 @@ func (d *detector) record(start, now time.Duration, outcome Outcome, inFlight fl
 	case w.quick > few*min(due, w.ended):
 		d.learn(here, answers)
 	default:
-		if reason = d.judge(here, yield); reason == "" && now-d.mark.at > latencyMemory {
-			d.windows = 0 // a slowdown that has stood for so long is the new normal
+		if reason = d.judge(here, yield); reason == "" && here.hasStoodSince(d.mark) {
+			d.windows = 0 // the slowdown is the new normal
 			d.learn(here, answers)
 		}
 	}

@@ -158,7 +158,8 @@ func TestOverloadedServicesStayNearCapacity(t *testing.T) {
 		{name: "1.03x cancelling", build: surgeOn(10, 20, 1.03, cancelling), want: atLeast(90)},
 		{name: "1.25x noisy and cancelling", build: surgeOn(50, 100, 1.25, cancelling, func(_ *world, b *backend) { b.sigma = .6 }), want: atLeast(92)},
 		{name: "1.1x", build: surgeOn(10, 20, 1.1), want: atLeast(92)},
-		{name: "1.05x with patient clients", build: surgeOn(10, 20, 1.05, patient), want: []want{{goodput: 95, p99: 2500}}},
+		{name: "1.15x with patient clients", build: creeping(), want: atLeast(85)},
+		{name: "1.15x with patient clients, cancelling", build: creeping(cancelling), want: atLeast(85)},
 		{name: "large slow pool", long: true, build: surgeOn(200, 200, 2), want: atLeast(92)},
 		{name: "small slow pool", build: surgeOn(4, 100, 2), want: atLeast(88)},
 		{name: "small slow pool at 5x", build: surgeOn(10, 200, 5), want: atLeast(82)},
@@ -223,6 +224,18 @@ func TestOverloadedServicesStayNearCapacity(t *testing.T) {
 		}},
 	} {
 		t.Run(s.name, s.check)
+	}
+}
+
+// creeping is an overload too slight to be a surge. Its queue takes minutes to reach the clients' patience, and only the end is scored.
+func creeping(changes ...func(*world, *backend)) func(*world) {
+	return func(w *world) {
+		b := pool(5, 100)
+		for _, change := range changes {
+			change(w, b)
+		}
+		w.patience, w.from, w.end = 30, 400, 500
+		w.add(flow{backend: b, rate: jump(45, 57.5, 20)})
 	}
 }
 

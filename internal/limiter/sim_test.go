@@ -170,7 +170,7 @@ type flow struct {
 	patience float64              // replaces the world's
 	capacity curve                // the flow's share of the backend, if not all of it
 
-	offered    [200]float64 // in each second
+	offered    [501]float64 // in each second
 	good, shed int
 	settled    []float64 // latencies, but for the first ten seconds
 }
