@@ -33,6 +33,8 @@ const (
 	// If refusing everything for this long leaves the queue long, it is background work. A flood
 	// that outruns refusals looks the same, so the allowance is bounded and tested again.
 	futileAfter, maxBackground, retestAfter = 650 * time.Millisecond, 1000, 10 * time.Second
+	// A request in flight may account for this much of the queue: itself, and those that come during its turn.
+	heldUp = 5
 	// A queue that falls to this share is draining.
 	shrunk = 0.9
 	// A longer pause between two requests does not count as refusing: the process may have been frozen.
@@ -230,7 +232,7 @@ func (g *cpuGuard) queueIsShort(now time.Duration, critical bool, queue, cpus, i
 		g.noteRoom(now, queue)
 	}
 	// Requests in flight may be what is queueing, with the new ones that they hold up, and need time to end.
-	futile := now-g.roomAt > calmPeriod || g.refusing > futileAfter && waiting > allowed+2*inFlight
+	futile := now-g.roomAt > calmPeriod || g.refusing > futileAfter && waiting > allowed+heldUp*inFlight
 	switch {
 	case waiting <= allowed:
 	case futile:

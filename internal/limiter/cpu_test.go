@@ -270,7 +270,7 @@ func TestCPUShortageSparesCriticalRequests(t *testing.T) {
 }
 
 func TestCPUShortageIsFoundAtALowRate(t *testing.T) {
-	for _, s := range []struct{ capacity, load, share float64 }{{4, 2, .8}, {8, 2, .8}, {16, 2, .8}, {40, 2, .8}, {16, 5, .7}, {50, 5, .7}} {
+	for _, s := range []struct{ capacity, load, share float64 }{{4, 2, .8}, {8, 2, .8}, {16, 2, .8}, {40, 2, .8}, {16, 5, .8}, {16, 8, .8}, {50, 5, .8}} {
 		capacity := s.capacity
 		p := newProcessor(1 / capacity)
 		c := p.client(false)
