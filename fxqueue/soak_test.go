@@ -141,14 +141,15 @@ func newSoak(t *testing.T, seed uint64) *soak {
 	return s
 }
 
-// publish stores up to 50 messages a second, of 100 bytes to 1 MB, most of them small.
+// publish stores up to 30 messages a second, of 100 bytes to 1 MB, most of them small.
+// That fits well in the half of the workers' time that retries must leave.
 func (s *soak) publish(random *rand.Rand) (stop func() (actions map[string]string, size int)) {
 	actions, size := map[string]string{}, 0
 	padding := bytes.Repeat([]byte("x"), 1e6)
 	stopping := make(chan struct{})
 	var publisher sync.WaitGroup
 	publisher.Go(func() {
-		for tick := time.Tick(20 * time.Millisecond); ; {
+		for tick := time.Tick(time.Second / 30); ; {
 			select {
 			case <-tick:
 			case <-stopping:
@@ -211,6 +212,7 @@ func (s *soak) slowFailures() {
 		s.broker.instruct("orders.billing.new", s.slow[len(s.slow)-1], "fail", 1000)
 	}
 	s.awaitDelivered()
+	s.awaitDelivered() // and the messages that have queued behind their first runs
 	s.untimed.Store(false)
 	s.events["bursts of slow failures"]++
 }
