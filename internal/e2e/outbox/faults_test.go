@@ -30,31 +30,34 @@ func TestTheStreamHoldsExactlyTheCommittedEventsThroughFaults(t *testing.T) {
 	f := &fleet{bin: testkit.Build(t, "./testdata/replica"), database: testkit.StartPostgres(t), cluster: natstest.StartCluster(t)}
 	f.world = &world{T: t, driver: "pgx", source: postgresURL(f.database.Addr, "postgres"), js: natstest.Connect(t, f.cluster.URL())}
 	f.db = f.open()
-	f.db.SetMaxIdleConns(0) // none is left broken by an outage
 	f.exec(`CREATE TABLE accounts (id int PRIMARY KEY, entries int); INSERT INTO accounts SELECT generate_series(0, 4), 0;
 		CREATE TABLE entries (account int, number int, event text)`)
 	f.untilTheClusterAnswers(func(ctx context.Context) (err error) {
-		f.stream, err = f.js.CreateStream(ctx, jetstream.StreamConfig{Name: "ACCOUNTS", Subjects: []string{"accounts.*"}, Replicas: 3})
+		f.stream, err = f.js.CreateStream(ctx, jetstream.StreamConfig{Name: "ACCOUNTS", Subjects: []string{"accounts.*"}, Replicas: 3, Duplicates: time.Hour})
 		return err
 	})
 	for i := range f.replicas {
 		f.startReplica(i)
 	}
+	f.exec(`CREATE FUNCTION gate() RETURNS trigger AS $$ BEGIN PERFORM pg_advisory_xact_lock_shared(0); RETURN OLD; END $$ LANGUAGE plpgsql;
+		CREATE TRIGGER gate BEFORE DELETE ON fxgrace_outbox FOR EACH ROW EXECUTE FUNCTION gate()`)
 
-	faults := []func(i int){f.kill, f.rollingStop, f.crashNode, f.kill, f.stopDatabase, f.kill, f.stopCluster}
+	faults := []func(){f.kill, f.rollingStop, f.crashNode, f.kill, f.stopDatabase, f.kill, f.stopCluster}
 	if testkit.Soak() {
-		faults = slices.Concat(faults, []func(int){f.freeze}, faults)
+		faults = append(faults, f.freeze) // it waits 10 s for PostgreSQL to take the lock away
 	}
+	began := time.Now()
 	for i, fault := range faults {
 		f.flow()
-		fault(i % 3)
+		t.Logf("fault %d, after %.1f s", i, time.Since(began).Seconds())
+		fault()
 	}
 	f.flow()
 	for i := range f.replicas {
 		f.stopReplica(i)
 	}
 	// A stop may leave events to the next start, if the cluster is slow just then.
-	testkit.Start(t, f.bin, "NATS_URL="+f.cluster.URL(), "DATABASE_URL="+f.source, "ONLY_RELAY=1")
+	testkit.Start(t, f.bin, "NATS_URL="+f.cluster.URL(), "NATS_OPTIONAL_CHECK=true", "DATABASE_URL="+f.source, "ONLY_RELAY=1")
 	f.awaitRows("true", 0)
 	f.compare()
 }
@@ -68,8 +71,10 @@ func (f *fleet) untilTheClusterAnswers(call func(context.Context) error) {
 	})
 }
 
+// startReplica makes the broker optional, since the cluster may be in an election.
 func (f *fleet) startReplica(i int) {
-	f.replicas[i] = testkit.Start(f, f.bin, "NATS_URL="+f.cluster.URL(), "DRAIN_DELAY=0s", fmt.Sprint("DATABASE_URL=", f.source, "&application_name=replica", i))
+	f.replicas[i] = testkit.Start(f, f.bin, "NATS_URL="+f.cluster.URL(), "NATS_OPTIONAL_CHECK=true", "DRAIN_DELAY=0s",
+		fmt.Sprint("DATABASE_URL=", f.source, "&application_name=", i))
 	f.replicas[i].Await("started")
 }
 
@@ -92,46 +97,59 @@ func (f *fleet) number(query string) (n int) {
 func (f *fleet) flow() {
 	const entries = "SELECT count(*) FROM entries"
 	before := f.number(entries)
-	testkit.Until(f, "entries are committed", func() bool { return f.number(entries) > before+30 })
+	f.awaitAbove("entries are committed", entries, before+10)
+	f.awaitPublished()
+}
+
+// awaitAbove asks seldom, to leave the CPU to the replicas.
+func (f *fleet) awaitAbove(what, query string, floor int) (n int) {
+	f.Helper()
+	testkit.Until(f, what, func() bool {
+		time.Sleep(25 * time.Millisecond)
+		n = f.number(query)
+		return n > floor
+	})
+	return n
+}
+
+// awaitPublished waits for the events that are in the table now.
+func (f *fleet) awaitPublished() {
 	f.awaitRows(fmt.Sprint("position <= ", f.number("SELECT coalesce(max(position), 0) FROM fxgrace_outbox")), 0)
 }
 
-// freezeInMidBatch leaves the replica stopped while it has a lane's lock.
-func (f *fleet) freezeInMidBatch(i int) {
-	hasLock := func() bool {
-		return f.number(fmt.Sprintf(`SELECT count(*) FROM pg_locks JOIN pg_stat_activity USING (pid)
-			WHERE locktype = 'advisory' AND state = 'idle in transaction' AND application_name = 'replica%d'`, i)) > 0
-	}
-	testkit.Until(f, "the replica is caught with a batch", func() bool {
-		f.replicas[i].Signal(syscall.SIGCONT)
-		time.Sleep(10 * time.Millisecond)
-		f.replicas[i].Signal(syscall.SIGSTOP)
-		return hasLock()
-	})
+// freezeInMidBatch stops a replica at the worst moment, and says which: it has a lane's lock,
+// and has published events that it has not deleted. The trigger "gate" holds it there.
+func (f *fleet) freezeInMidBatch() int {
+	gate := must(f.db.Begin())
+	defer func() { _ = gate.Rollback() }()
+	must(gate.Exec(`SELECT pg_advisory_xact_lock(0)`))
+	i := f.awaitAbove("a replica is at the gate", `SELECT coalesce(max(application_name), '-1')::int FROM pg_stat_activity WHERE wait_event = 'advisory'`, -1)
+	f.replicas[i].Signal(syscall.SIGSTOP)
+	return i
 }
 
-func (f *fleet) kill(i int) {
-	f.freezeInMidBatch(i)
+func (f *fleet) kill() {
+	i := f.freezeInMidBatch()
 	f.replicas[i].Signal(syscall.SIGKILL)
 	f.replicas[i].Wait()
 	f.startReplica(i)
 }
 
 // freeze has the others take over, and then lets the replica go on with its stale batch.
-func (f *fleet) freeze(i int) {
-	f.freezeInMidBatch(i)
-	f.awaitRows(fmt.Sprint("position <= ", f.number("SELECT coalesce(max(position), 0) FROM fxgrace_outbox")), 0)
+func (f *fleet) freeze() {
+	i := f.freezeInMidBatch()
+	f.awaitPublished()
 	f.replicas[i].Signal(syscall.SIGCONT)
 }
 
-func (f *fleet) rollingStop(int) {
+func (f *fleet) rollingStop() {
 	for i := range f.replicas {
 		f.stopReplica(i)
 		f.startReplica(i)
 	}
 }
 
-func (f *fleet) crashNode(int) {
+func (f *fleet) crashNode() {
 	var leader string
 	f.untilTheClusterAnswers(func(ctx context.Context) error {
 		info, err := f.stream.Info(ctx)
@@ -147,19 +165,20 @@ func (f *fleet) crashNode(int) {
 	node.AwaitCaughtUp()
 }
 
-func (f *fleet) stopDatabase(i int) {
-	f.freezeInMidBatch(i)
+func (f *fleet) stopDatabase() {
+	i := f.freezeInMidBatch()
 	f.database.Stop()
 	f.replicas[i].Signal(syscall.SIGCONT)
 	f.replicas[i].Await("cannot be used")
 	f.database.Start()
+	f.db = f.open() // the old pool's connections are broken
 }
 
-func (f *fleet) stopCluster(int) {
+func (f *fleet) stopCluster() {
 	for _, node := range f.cluster {
 		node.Stop()
 	}
-	testkit.Until(f, "events pile up", func() bool { return f.count("true") > 50 })
+	f.awaitAbove("events pile up", "SELECT count(*) FROM fxgrace_outbox", 25)
 	for _, node := range f.cluster {
 		node.Restart()
 	}

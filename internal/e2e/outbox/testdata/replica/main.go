@@ -22,24 +22,23 @@ import (
 func main() {
 	fx.New(fx.NopLogger, fxdrain.Module, fxfatal.Module, fxqueue.Module, outbox.Module,
 		fx.Provide(func() (*sql.DB, error) { return sql.Open("pgx", os.Getenv("DATABASE_URL")) }),
-		fx.Invoke(func(sup *fxfatal.Supervisor, db *sql.DB, events *outbox.Outbox) {
-			sup.Go("greeting", func(context.Context) error { fmt.Println("started"); return nil })
+		fx.Invoke(func(sup *fxfatal.Supervisor, seq *fxdrain.Sequence, db *sql.DB, events *outbox.Outbox) {
+			go func() { <-seq.Started(); fmt.Println("started") }()
 			if os.Getenv("ONLY_RELAY") != "" {
 				return
 			}
-			for range 2 {
-				sup.Every("post", 50*time.Millisecond, func(ctx context.Context) error {
-					_ = post(ctx, db, events) // the test reads what was committed from the table
-					return nil
-				})
-			}
+			db.SetMaxIdleConns(3) // the writer's and the relay's two: each new one costs PostgreSQL a process
+			sup.Every("post", 100*time.Millisecond, func(ctx context.Context) error {
+				_ = post(ctx, db, events) // the test reads what was committed from the table
+				return nil
+			})
 		}),
 	).Run()
 }
 
 func post(ctx context.Context, db *sql.DB, events *outbox.Outbox) error {
 	var backlog int // is kept short, so that the test takes no longer on a machine whose broker is slow
-	if err := db.QueryRowContext(ctx, `SELECT count(*) FROM fxgrace_outbox`).Scan(&backlog); err != nil || backlog > 100 {
+	if err := db.QueryRowContext(ctx, `SELECT count(*) FROM fxgrace_outbox`).Scan(&backlog); err != nil || backlog > 40 {
 		return err
 	}
 	tx, err := db.BeginTx(ctx, nil)
@@ -55,7 +54,7 @@ func post(ctx context.Context, db *sql.DB, events *outbox.Outbox) error {
 	if err := events.Add(ctx, tx, fxqueue.Outgoing{Subject: fmt.Sprint("accounts.", account), ID: id}); err != nil {
 		return err
 	}
-	time.Sleep(mathrand.N(10 * time.Millisecond)) // so that commits overtake each other
+	time.Sleep(mathrand.N(80 * time.Millisecond)) // so that commits overtake each other
 	if mathrand.N(5) == 0 {
 		return nil
 	}
