@@ -134,6 +134,9 @@ func batchesWalkTheIndex(w *world) {
 	a := w.start()
 	a.db.SetMaxOpenConns(1)
 	w.exec(`ALTER TABLE fxgrace_outbox SET (autovacuum_enabled = false)`)
+	// One more row can never be set aside. It keeps the relay from going idle, when the rows
+	// that its polls read would depend on how soon the test ends.
+	w.exec(fmt.Sprintf(`ALTER TABLE fxgrace_outbox ADD CHECK (message_id <> '%d' OR refusal IS NULL)`, events+1))
 	w.exec(`VACUUM ANALYZE fxgrace_outbox`)
 	for i := range 10 { // the driver's prepared statements get their plans while the table is tiny
 		a.commit(event("orders.0", fmt.Sprint("early", i)))
@@ -145,7 +148,7 @@ func batchesWalkTheIndex(w *world) {
 	must(other.Exec(`SELECT pg_advisory_xact_lock('fxgrace_outbox'::regclass::oid::int, 2)`))
 	w.exec(`INSERT INTO fxgrace_outbox (subject, message_id, refusal) VALUES ('orders.0', 'first', 'once')`)
 	a.awaitState("events set aside")
-	w.fill(events, "", "'orders.0'")
+	w.fill(events+1, "", "'orders.0'")
 	w.awaitRows(fmt.Sprint("refusal = 'once' AND position = ", 10+1+events), 1)
 	w.exec(`TRUNCATE fxgrace_outbox`) // or the stop would count it
 	a.stop()
