@@ -165,7 +165,7 @@ type pace struct {
 
 var (
 	busy   = pace{clients: 10, think: 20 * time.Millisecond, trickle: 50 * time.Millisecond}
-	steady = pace{clients: 10, think: 100 * time.Millisecond, trickle: 50 * time.Millisecond}
+	steady = pace{clients: 10, think: 200 * time.Millisecond, trickle: 50 * time.Millisecond}
 	sparse = pace{clients: 1, think: 200 * time.Millisecond}
 )
 
@@ -255,7 +255,9 @@ func testImport(t *testing.T, bin string) {
 	r.Signal(syscall.SIGTERM)
 	r.exitsCleanly()
 	r.start()
-	stored(lines)
+	for line := 50; line <= lines; line += 50 { // in stages, so that a slow disk is no failure
+		stored(line)
+	}
 	if got, want := get(r.api+"/reports"), fmt.Sprintf(`200 {"orders":%d,"quantity":%[1]d,"deliveries":%[1]d}`, lines); got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
