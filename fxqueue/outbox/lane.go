@@ -51,7 +51,7 @@ type rowKey struct {
 	id       string
 }
 
-// result is what came of a turn.
+// result is what came of a turn. It is empty if there was no batch, or the database failed.
 type result struct {
 	published   int
 	refused     []string // subjects
