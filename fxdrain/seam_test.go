@@ -20,7 +20,7 @@ func TestModulesShareCountersByName(t *testing.T) {
 	a.seq.Counter("records").AddFinished(100) // before the stop
 	stopCleanly(t, a)
 	report, _ := a.seq.Report()
-	if got := fmt.Sprint(report.Tallies); got != "map[records:{5 0} requests:{7 0}]" {
+	if got := fmt.Sprint(report.Tallies); got != "map[records:{5 0 0} requests:{7 0 0}]" {
 		t.Errorf("report: %s", got)
 	}
 	logged := a.logs.FilterMessage("stopped").All()[0].ContextMap()

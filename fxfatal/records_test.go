@@ -39,7 +39,7 @@ func TestPeriodicWorkThatFailsOrHangsIsShown(t *testing.T) {
 
 		time.Sleep(3*time.Minute - time.Second)
 		shows("ok")
-		time.Sleep(400 * time.Minute)
+		time.Sleep(401 * time.Minute) // to a second before a run of "later" ends, so that the stop can wait for it
 		shows("hung")
 		a.wantStack(t, "a periodic run seems to hang", "awaitOutcome")
 
