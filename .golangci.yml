@@ -68,7 +68,7 @@ linters:
             - github.com/fxgrace/fxgrace/fxhealth$
         fxhealth:
           list-mode: strict
-          files: ["**/fxhealth/*.go", "!$test"]
+          files: ["**/fxhealth/*.go", "**/fxhealth/sqlcheck/*.go", "!$test"]
           allow:
             - $gostd
             - go.uber.org/fx

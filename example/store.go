@@ -17,6 +17,7 @@ import (
 	_ "modernc.org/sqlite" // the "sqlite" driver
 
 	"github.com/fxgrace/fxgrace/fxhealth"
+	"github.com/fxgrace/fxgrace/fxhealth/sqlcheck"
 	"github.com/fxgrace/fxgrace/fxqueue"
 	"github.com/fxgrace/fxgrace/fxqueue/outbox"
 )
@@ -97,7 +98,7 @@ func openSQLite(dir string) (*sql.DB, error) {
 
 // newStoreCheck stays up while slow queries fill the pool: a busy database is not a dead one.
 func newStoreCheck(s *store, cfg config) fxhealth.Check {
-	return fxhealth.Check{Name: databaseCheck, Run: fxhealth.PingSQL(s.db, cfg.openPool)}
+	return fxhealth.Check{Name: databaseCheck, Run: sqlcheck.Ping(s.db, cfg.openPool)}
 }
 
 // save stores an order and its event in one transaction, so that a crash leaves both or neither.

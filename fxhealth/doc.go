@@ -17,7 +17,7 @@
 // and probes only read their results, so no number of probes adds load to a
 // dependency or waits for one. Make a check optional if the service is of use
 // without its dependency: a required one takes every replica out at once.
-// For a database use [PingSQL], which does not take a busy pool for an outage.
+// For a database use package sqlcheck, which does not take a busy pool for an outage.
 //
 // [Probes.Watch] tells code when a check goes up or down, and [Probes.Recheck]
 // whether it passes this moment.

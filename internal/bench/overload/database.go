@@ -16,6 +16,7 @@ import (
 	"go.uber.org/fx"
 
 	"github.com/fxgrace/fxgrace/fxhealth"
+	"github.com/fxgrace/fxgrace/fxhealth/sqlcheck"
 	"github.com/fxgrace/fxgrace/fxhttp"
 )
 
@@ -43,7 +44,7 @@ func openDatabase(lc fx.Lifecycle) (database, error) {
 	lc.Append(fx.StopHook(db.Close))
 	db.SetMaxOpenConns(poolSize)
 	db.SetMaxIdleConns(poolSize)
-	return database{func(ctx context.Context) error { _, err := db.ExecContext(ctx, report); return err }, fxhealth.PingSQL(db, open)}, nil
+	return database{func(ctx context.Context) error { _, err := db.ExecContext(ctx, report); return err }, sqlcheck.Ping(db, open)}, nil
 }
 
 func openPgxPool(lc fx.Lifecycle, url string) (database, error) {

@@ -23,6 +23,7 @@ import (
 	_ "github.com/jackc/pgx/v5/stdlib" // the "pgx" driver
 
 	"github.com/fxgrace/fxgrace/fxhealth"
+	"github.com/fxgrace/fxgrace/fxhealth/sqlcheck"
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
@@ -78,7 +79,7 @@ var pools = map[string]func(t *testing.T, url string) checkedPool{
 		db := must(open())
 		db.SetMaxOpenConns(poolSize)
 		t.Cleanup(func() { db.Close() })
-		return checkedPool{fxhealth.PingSQL(db, open), db.PingContext, func() {
+		return checkedPool{sqlcheck.Ping(db, open), db.PingContext, func() {
 			conn := must(db.Conn(t.Context()))
 			t.Cleanup(func() { conn.Close() })
 		}}
@@ -101,7 +102,7 @@ func TestABusyDatabaseIsNotADeadOne(t *testing.T) {
 	admin := must(pgx.Connect(t.Context(), url("app", server.Addr)))
 	defer admin.Close(t.Context())
 
-	t.Run("PingSQL never closes the app's pool", func(t *testing.T) { testSameHandle(t, url("app", server.Addr)) })
+	t.Run("Ping never closes the app's pool", func(t *testing.T) { testSameHandle(t, url("app", server.Addr)) })
 	for name, open := range pools {
 		t.Run(name, func(t *testing.T) {
 			user := name + "_user"
@@ -154,7 +155,7 @@ func testSameHandle(t *testing.T, url string) {
 	defer db.Close()
 	db.SetMaxOpenConns(1)
 	conn := must(db.Conn(t.Context()))
-	err := fxhealth.PingSQL(db, func() (*sql.DB, error) { return db, nil })(t.Context())
+	err := sqlcheck.Ping(db, func() (*sql.DB, error) { return db, nil })(t.Context())
 	if err == nil || !strings.Contains(err.Error(), "a new *sql.DB") {
 		t.Errorf("the check returned %v", err)
 	}
