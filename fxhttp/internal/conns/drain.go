@@ -113,9 +113,15 @@ func (d *drain) closing(closeIfDone func(*Conn)) func(*Conn) {
 // ends to answer. Then it closes every connection, and returns how many of those were
 // still receiving a request or sending a response.
 func (s *Server) Abort(ctx context.Context, work Work) (cut int) {
+	// Hijacked connections are counted first, since the end of their streams may close them during the wait.
+	for _, c := range s.open.List() {
+		if c.phase.load() == hijacked && c.owesResponse() {
+			cut++
+		}
+	}
 	s.sweep(ctx, s.settled(work), (*Conn).closeIfUnused)
 	for _, c := range s.open.List() {
-		if c.owesResponse() {
+		if c.phase.load() != hijacked && c.owesResponse() {
 			cut++
 		}
 		if c.Abort(false); c.phase.load() == hijacked { // net/http will not finish it for us
