@@ -51,8 +51,8 @@ func handle(ctx context.Context, job string) error {
 
 func TestThePollerDrainsInItsPhaseAndIsInTheReport(t *testing.T) {
 	for job, want := range map[string]string{
-		"8s": "[deleted 1s@1m1s deleted 8s@1m9s pool closed@1m9s] {1 0} <nil>",
-		"1h": "[deleted 1s@1m1s pool closed@1m22s] {0 1} 1 jobs were abandoned",
+		"8s": "[deleted 1s@1m1s deleted 8s@1m9s pool closed@1m9s] {1 0 0} <nil>",
+		"1h": "[deleted 1s@1m1s pool closed@1m22s] {0 1 0} 1 jobs were abandoned",
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			born := time.Now()
