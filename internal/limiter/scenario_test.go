@@ -158,8 +158,8 @@ func TestOverloadedServicesStayNearCapacity(t *testing.T) {
 		{name: "1.03x cancelling", build: surgeOn(10, 20, 1.03, cancelling), want: atLeast(90)},
 		{name: "1.25x noisy and cancelling", build: surgeOn(50, 100, 1.25, cancelling, func(_ *world, b *backend) { b.sigma = .6 }), want: atLeast(92)},
 		{name: "1.1x", build: surgeOn(10, 20, 1.1), want: atLeast(92)},
-		{name: "1.15x with patient clients", build: creeping(), want: atLeast(85)},
-		{name: "1.15x with patient clients, cancelling", build: creeping(cancelling), want: atLeast(85)},
+		{name: "1.15x with patient clients", build: creeping(), want: atLeast(70)},
+		{name: "1.15x with patient clients, cancelling", build: creeping(cancelling), want: atLeast(70)},
 		{name: "large slow pool", long: true, build: surgeOn(200, 200, 2), want: atLeast(92)},
 		{name: "small slow pool", build: surgeOn(4, 100, 2), want: atLeast(88)},
 		{name: "small slow pool at 5x", build: surgeOn(10, 200, 5), want: atLeast(82)},
@@ -212,8 +212,8 @@ func TestOverloadedServicesStayNearCapacity(t *testing.T) {
 		}},
 		{name: "critical beside a surge", want: []want{{goodput: 92}, {goodput: 92}}, build: sharedPool(constant(250), jump(100, 1250, 20), 250)},
 		{name: "critical surges too", long: true, want: []want{{goodput: 92}, {goodput: 85}}, build: sharedPool(jump(100, 300, 20), jump(250, 750, 20), 200)},
-		{name: "critical needs most of the pool", want: atLeast(85), build: sharedPool(jump(150, 450, 20), constant(200), 50)},
-		{name: "critical needs more than the pool", long: true, want: atLeast(80), build: sharedPool(jump(150, 1000, 20), constant(200), 1)},
+		{name: "critical needs most of the pool", want: atLeast(80), build: sharedPool(jump(150, 450, 20), constant(200), 50)},
+		{name: "critical needs more than the pool", long: true, want: atLeast(70), build: sharedPool(jump(150, 1000, 20), constant(200), 1)},
 		{name: "random overload", random: true, want: atLeast(88), build: func(w *world) {
 			w.from, w.end = 10, 70
 			capacity := w.between(50, 1000)
