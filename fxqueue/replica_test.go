@@ -103,11 +103,15 @@ func (b *broker) instruct(subject, id, action string, milliseconds int, padding 
 	})
 }
 
-// finished says whether the durables exist, and have nothing left to deliver or to wait for.
+// finished says whether the durables have delivered messages, and have nothing left to deliver or
+// to wait for. One that has delivered none may be so new that it has yet to count what is pending.
 func (b *broker) finished(names ...string) bool {
 	for _, name := range names {
 		c, err := b.Consumer(b.t.Context(), "ORDERS", name)
-		if err != nil || c.CachedInfo().NumPending > 0 || c.CachedInfo().NumAckPending > 0 {
+		if err != nil {
+			return false
+		}
+		if info := c.CachedInfo(); info.Delivered.Consumer == 0 || info.NumPending > 0 || info.NumAckPending > 0 {
 			return false
 		}
 	}
