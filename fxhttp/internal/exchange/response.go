@@ -136,6 +136,9 @@ func (r *response) writeInformational(status int) {
 	}
 	defer r.release()
 	if kept != nil {
+		// If its client leaves, HTTP/2 goes on reading the map after WriteHeader has returned.
+		// It takes a copy only when the map has a key that a 1xx may not carry, such as this.
+		r.next.Header()["Transfer-Encoding"] = nil
 		r.next.WriteHeader(status)
 		clear(r.next.Header())
 		maps.Copy(r.next.Header(), kept)
