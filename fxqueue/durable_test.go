@@ -131,7 +131,7 @@ func TestWhatAWidenedFilterSkipsIsCountedAndCanBeHad(t *testing.T) {
 				t.Fatalf("%d of %d were handled, and the log says %v", handled, b.sent, fields)
 			}
 
-			// The way that docs/durables.md gives.
+			// The way that docs/brokers.md gives.
 			through := fields["throughSequence"].(uint64)
 			catchUp := filtered(func(ctx context.Context, m *fxqueue.Message) error {
 				if m.Sequence > through {

@@ -39,18 +39,19 @@ func export(ctx context.Context, m *fxqueue.Message, copyPage func(ctx context.C
 	}
 }
 
-// wantSampleIsHere checks that a page's first code is what this file runs.
-func wantSampleIsHere(t *testing.T, page string) {
-	_, rest, _ := strings.Cut(string(must(os.ReadFile("../docs/"+page))), "```go\n")
+// wantSampleIsHere checks that the function that a page shows is the one that this file runs.
+func wantSampleIsHere(t *testing.T, page, function string) {
+	start := "func " + function + "("
+	_, rest, _ := strings.Cut(string(must(os.ReadFile("../docs/"+page))), "```go\n"+start)
 	sample, _, found := strings.Cut(rest, "```")
-	if !found || !strings.Contains(string(must(os.ReadFile("samples_test.go"))), sample) {
+	if !found || !strings.Contains(string(must(os.ReadFile("samples_test.go"))), start+sample) {
 		t.Errorf("the sample in %s is not the one that is tested", page)
 	}
 }
 
 func TestTheSampleOfRetriesAcksNothingWhileTheBankIsBusy(t *testing.T) {
 	s, b := setup(t)
-	wantSampleIsHere(t, "retries.md")
+	wantSampleIsHere(t, "retries.md", "charge")
 	b.send(10)
 	a := start(t, s.URL(), consume(billing(func(ctx context.Context, m *fxqueue.Message) error {
 		return charge(ctx, m, func(context.Context, []byte) (busy bool, err error) { return true, nil })
@@ -63,7 +64,7 @@ func TestTheSampleOfRetriesAcksNothingWhileTheBankIsBusy(t *testing.T) {
 
 func TestTheSampleOfLongJobsResumesAfterAStopAndAFailure(t *testing.T) {
 	s, b := setup(t)
-	wantSampleIsHere(t, "long-jobs.md")
+	wantSampleIsHere(t, "queue.md", "export")
 	b.send(1)
 	g, pages := newGate(t), make(chan string, 10)
 	var failed atomic.Bool

@@ -70,7 +70,7 @@ func promtoolCase(name string, before, after scrape, firing []string) string {
 
 // testAlerts causes each fault in the example, and gives promtool the manual's rules and what /metrics showed.
 func testAlerts(t *testing.T, bin string) {
-	promtool, rules := testkit.Program(t, "promtool", ""), codeBlocks(t, "alerts.md", "yaml")
+	promtool, rules := testkit.Program(t, "promtool", ""), codeBlocks(t, "runbook.md", "yaml")
 	broker := natstest.Start(t)
 	js := natstest.Connect(t, broker.URL())
 	r := startReplica(t, bin, "DATA_DIR="+t.TempDir(), "NATS_URL="+broker.URL(), "HEALTH_INTERVAL=200ms", "REPORT_TIME=1h")

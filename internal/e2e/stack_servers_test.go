@@ -68,7 +68,7 @@ listen orders
 func startNginx(t *testing.T, bin string, replicas []*replica) string {
 	front, dir := testkit.FreeAddr(t), t.TempDir()
 	site := strings.NewReplacer("10.0.0.1:8080", replicas[0].api, "10.0.0.2:8080", replicas[1].api, "listen 80;", "listen "+front+";").
-		Replace(codeBlocks(t, "load-balancers.md", "nginx"))
+		Replace(codeBlocks(t, "platforms.md", "nginx"))
 	if strings.Count(site, "127.0.0.1:") != 3 {
 		t.Fatalf("the test does not know the addresses in the manual:\n%s", site)
 	}

@@ -38,7 +38,7 @@ func placeOrder(ctx context.Context, db *sql.DB, events *outbox.Outbox, id strin
 }
 
 func sampleWorks(w *world) {
-	sample := regexp.MustCompile("(?s)```go\nimport .*?\n(.*?)```").FindSubmatch(must(os.ReadFile("../../../docs/outbox.md")))[1]
+	sample := regexp.MustCompile("(?s)```go\nimport .*?\n(.*?)```").FindSubmatch(must(os.ReadFile("../../../docs/publishing.md")))[1]
 	if !strings.Contains(string(must(os.ReadFile("sample_test.go"))), string(sample)) {
 		w.Fatal("the code in this file is not the manual's")
 	}

@@ -84,9 +84,9 @@ func TestThePollerDrainsInItsPhaseAndIsInTheReport(t *testing.T) {
 
 func TestTheManualShowsThisVeryModule(t *testing.T) {
 	source, _ := os.ReadFile("poller.go")
-	page, err := os.ReadFile("../../../docs/modules.md")
+	page, err := os.ReadFile("../../../docs/sequence.md")
 	_, code, _ := strings.Cut(string(source), "\n")
 	if err != nil || code == "" || !strings.Contains(string(page), "```go\n"+code+"```") || strings.Contains(code, "/internal/") {
-		t.Errorf("docs/modules.md and poller.go differ, or use what is not exported: %v", err)
+		t.Errorf("docs/sequence.md and poller.go differ, or use what is not exported: %v", err)
 	}
 }
