@@ -196,7 +196,7 @@ func (a *testApp) holdReports(n int) {
 			}
 		})
 	}
-	a.await(a.admin+"/metrics", fmt.Sprint(`fxgrace_http_in_flight{http_route="GET /reports"} `, n))
+	a.await(a.admin+"/metrics", fmt.Sprint(`fxgrace_http_in_flight{http_request_method="GET",http_route="/reports"} `, n))
 }
 
 func TestReportsAreLimitedAndCrowdOutNothing(t *testing.T) {

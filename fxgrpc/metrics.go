@@ -12,8 +12,8 @@ import (
 
 var instruments = serve.Instruments{
 	Prefix: "fxgrace.grpc.", Unit: "{call}",
-	Attribute: func(name string) attribute.KeyValue {
-		return attribute.String("rpc.method", strings.TrimPrefix(name, "/"))
+	Attributes: func(name string) []attribute.KeyValue {
+		return []attribute.KeyValue{attribute.String("rpc.method", strings.TrimPrefix(name, "/"))}
 	},
 	InFlight: "Calls and streams that hold a concurrency slot.",
 	Shed:     "Calls refused by a concurrency limit.",
@@ -21,11 +21,8 @@ var instruments = serve.Instruments{
 	Panicked: "Calls whose handler or interceptor panicked.",
 }
 
-// observe registers the server's instruments. provider may be nil.
+// observe registers the server's instruments.
 func (c *calls) observe(provider metric.MeterProvider) error {
-	if provider == nil {
-		return nil
-	}
 	meter := provider.Meter("github.com/fxgrace/fxgrace/fxgrpc")
 	return errors.Join(instruments.Observe(meter, c.endpoints), instruments.ObserveAdaptive(meter, c.limiter))
 }

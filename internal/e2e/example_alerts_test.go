@@ -144,7 +144,7 @@ func testAlerts(t *testing.T, bin string) {
 
 	scenario("reports time out", func() {
 		get(r.api + "/reports")
-		awaitMetric(`fxgrace_http_timed_out_total{http_route="GET /reports"} 1`)
+		awaitMetric(`fxgrace_http_timed_out_total{http_request_method="GET",http_route="/reports"} 1`)
 	}, "RequestsFailing")
 	scenario("too many reports", func() {
 		testkit.Until(t, "a report is refused", func() bool {
@@ -153,7 +153,7 @@ func testAlerts(t *testing.T, bin string) {
 				clients.Go(func() { get(r.api + "/reports") })
 			}
 			clients.Wait()
-			return !strings.Contains(get(r.admin+"/metrics"), `fxgrace_http_shed_total{http_route="GET /reports"} 0`)
+			return !strings.Contains(get(r.admin+"/metrics"), `fxgrace_http_shed_total{http_request_method="GET",http_route="/reports"} 0`)
 		})
 	}, "RequestsFailing", "RequestsShed")
 	limit("ORDERS", 2000, jetstream.DiscardOld) // before the start, so that the replica watches for removals from then on

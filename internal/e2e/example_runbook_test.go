@@ -155,7 +155,7 @@ func (o *onCall) stopHangs() {
 	r := o.replica
 	answer := make(chan string, 1)
 	go func() { answer <- get(r.api + "/reports") }()
-	const running = `fxgrace_http_in_flight{http_route="GET /reports"} 1`
+	const running = `fxgrace_http_in_flight{http_request_method="GET",http_route="/reports"} 1`
 	r.awaitAdmin("/metrics", running)
 	r.Signal(syscall.SIGTERM)
 	r.awaitReadiness("draining")

@@ -39,7 +39,7 @@ func (i Instruments) ObserveAdaptive(meter metric.Meter, l *limiter.Limiter) err
 		metric.WithDescription("The adaptive concurrency limit, or 0 while there is none."),
 		metric.WithInt64Callback(func(_ context.Context, o metric.Int64Observer) error {
 			for name, limit := range l.Limits() {
-				o.Observe(int64(limit), metric.WithAttributes(i.Attribute(name)))
+				o.Observe(int64(limit), metric.WithAttributes(i.Attributes(name)...))
 			}
 			return nil
 		}))

@@ -12,8 +12,8 @@ import (
 // Instruments is one protocol's wording of the four instruments that every server has.
 type Instruments struct {
 	Prefix, Unit string // as in "fxgrace.http." and "{request}"
-	// Attribute tells one endpoint's series from another's.
-	Attribute func(name string) attribute.KeyValue
+	// Attributes tell one endpoint's series from another's.
+	Attributes func(name string) []attribute.KeyValue
 	// These are the descriptions.
 	InFlight, Shed, TimedOut, Panicked string
 }
@@ -24,7 +24,7 @@ func (i Instruments) Observe(meter metric.Meter, endpoints func() []*Endpoint, p
 	each := func(count func(*Endpoint) int64, more ...*Endpoint) metric.Int64ObservableOption {
 		return metric.WithInt64Callback(func(_ context.Context, o metric.Int64Observer) error {
 			for _, e := range slices.Concat(endpoints(), more) {
-				o.Observe(count(e), metric.WithAttributes(i.Attribute(e.Name)))
+				o.Observe(count(e), metric.WithAttributes(i.Attributes(e.Name)...))
 			}
 			return nil
 		})

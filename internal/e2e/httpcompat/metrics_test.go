@@ -12,6 +12,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	"go.opentelemetry.io/contrib/instrumentation/net/http/otelhttp"
+	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
 	sdk "go.opentelemetry.io/otel/sdk/metric"
 	"go.opentelemetry.io/otel/sdk/metric/metricdata"
@@ -55,6 +57,56 @@ func TestMetrics(t *testing.T) {
 		}
 		return maps.Equal(got, want)
 	})
+}
+
+func TestOurSeriesJoinWithOtelhttps(t *testing.T) {
+	t.Parallel()
+	reader := sdk.NewManualReader()
+	provider := sdk.NewMeterProvider(sdk.WithReader(reader))
+	measured := otelhttp.NewHandler(http.HandlerFunc(hello), "test", otelhttp.WithMeterProvider(provider)).ServeHTTP
+	var server *fxhttp.Server
+	app := fx.New(fx.NopLogger, fx.Supply(zap.NewNop()), fxdrain.Module, draintest.Option, fxhttp.Module, fx.Populate(&server),
+		fx.Provide(func() metric.MeterProvider { return provider }),
+		handle("GET /orders/{id}", measured), handle("DELETE \t /orders/{id}", measured), handle("GET shop.test/orders/{id}", measured))
+	if app.Err() != nil {
+		t.Fatal(app.Err())
+	}
+	server.ServeHTTP(httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/orders/1", nil))
+	server.ServeHTTP(httptest.NewRecorder(), httptest.NewRequest(http.MethodDelete, "/orders/1", nil))
+	server.ServeHTTP(httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "http://shop.test/orders/1", nil))
+
+	var data metricdata.ResourceMetrics
+	if err := reader.Collect(t.Context(), &data); err != nil {
+		t.Fatal(err)
+	}
+	var ours, theirs []attribute.Set
+	for _, scope := range data.ScopeMetrics {
+		for _, m := range scope.Metrics {
+			switch m.Name {
+			case "fxgrace.http.shed":
+				for _, point := range m.Data.(metricdata.Sum[int64]).DataPoints {
+					ours = append(ours, point.Attributes)
+				}
+			case "http.server.request.duration":
+				for _, point := range m.Data.(metricdata.Histogram[float64]).DataPoints {
+					theirs = append(theirs, point.Attributes)
+				}
+			}
+		}
+	}
+	if len(ours) != 3 {
+		t.Errorf("three routes have %d series", len(ours))
+	}
+	key := func(s attribute.Set) string { // otelhttp's metrics do not tell hosts apart
+		method, _ := s.Value("http.request.method")
+		route, _ := s.Value("http.route")
+		return method.AsString() + "|" + route.AsString()
+	}
+	for _, our := range ours {
+		if !slices.ContainsFunc(theirs, func(their attribute.Set) bool { return key(their) == key(our) }) {
+			t.Errorf("otelhttp has no series for %s", key(our))
+		}
+	}
 }
 
 func TestTheAdaptiveLimitIsAMetric(t *testing.T) {
