@@ -1,11 +1,11 @@
 package fxfatal
 
 import (
-	"go.opentelemetry.io/otel/metric"
 	"go.uber.org/fx"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxhealth"
+	"github.com/fxgrace/fxgrace/internal/meters"
 )
 
 // Module provides [Options] and [*Supervisor]. It needs fxdrain.Module.
@@ -26,16 +26,13 @@ type periodicParams struct {
 
 	Lifecycle  fx.Lifecycle
 	Supervisor *Supervisor
-	Probes     *fxhealth.Probes     `optional:"true"`
-	Meters     metric.MeterProvider `optional:"true"`
+	Probes     *fxhealth.Probes `optional:"true"`
+	Meters     meters.Providers
 }
 
 func registerPeriodic(p periodicParams) error {
 	s := p.Supervisor
 	p.Lifecycle.Append(fx.StartStopHook(s.periodic.start, s.stopPeriodic))
 	s.records.showIn(p.Probes)
-	if p.Meters == nil {
-		return nil
-	}
-	return s.records.observe(p.Meters)
+	return p.Meters.Each(s.records.observe)
 }

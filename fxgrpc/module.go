@@ -1,11 +1,11 @@
 package fxgrpc
 
 import (
-	"go.opentelemetry.io/otel/metric"
 	"go.uber.org/fx"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxhealth"
+	"github.com/fxgrace/fxgrace/internal/meters"
 	"github.com/fxgrace/fxgrace/internal/settings"
 )
 
@@ -34,8 +34,8 @@ type params struct {
 	Source   *settings.Source[Options]
 	Sequence *fxdrain.Sequence
 	Logging  fxdrain.Logging
-	Probes   *fxhealth.Probes     `optional:"true"`
-	Meters   metric.MeterProvider `optional:"true"`
+	Probes   *fxhealth.Probes `optional:"true"`
+	Meters   meters.Providers
 }
 
 func provideServer(p params) (*Server, error) {
@@ -54,5 +54,5 @@ func provideServer(p params) (*Server, error) {
 		return nil, err
 	}
 	p.Sequence.OnOutcome(func(fxdrain.Report) { s.releaseIfUnstarted() })
-	return s, s.calls.observe(p.Meters)
+	return s, p.Meters.Each(s.calls.observe)
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/internal/fxgroup"
+	"github.com/fxgrace/fxgrace/internal/meters"
 )
 
 // Module provides [Options] and [*Probes], and runs the checks. It needs fxdrain.Module.
@@ -43,7 +44,7 @@ type params struct {
 	Bare      Check   `optional:"true"` // provided without AsCheck
 	Graph     fx.DotGraph
 	Logging   fxdrain.Logging
-	Meters    metric.MeterProvider `optional:"true"`
+	Meters    meters.Providers
 }
 
 func register(p params) error {
@@ -53,10 +54,7 @@ func register(p params) error {
 	}
 	p.warnOfUnusedChecks(c.log)
 	p.Lifecycle.Append(fx.Hook{OnStart: c.start, OnStop: c.stop})
-	if p.Meters == nil {
-		return nil
-	}
-	return observe(p.Meters, p.Probes)
+	return p.Meters.Each(func(m metric.MeterProvider) error { return observe(m, p.Probes) })
 }
 
 // warnOfUnusedChecks points out the checks that the app provides and the module has

@@ -1,7 +1,10 @@
 package fxhttp
 
 import (
+	"errors"
+
 	"go.uber.org/fx"
+	"go.uber.org/fx/fxevent"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/internal/fxgroup"
@@ -33,9 +36,29 @@ var Module = fx.Module("fxhttp",
 // the probes need fxhealth.Module.
 var Admin = fx.Module("fxhttp.Admin",
 	fxdrain.In(fxdrain.Telemetry),
+	fx.Supply(fx.Annotated{Group: "fxhttp.listings", Target: adminListing{}}),
+	fx.Module("fxhttp.Admin.once", fx.WithLogger(explainSecondAdmin)),
 	fx.Provide(newAdminOptions, provideAdmin),
 	fx.Invoke(func(lc fx.Lifecycle, a *AdminServer) { lc.Append(fx.StartStopHook(a.listen, a.close)) }),
 )
+
+// adminListing stands for one listing of [Admin].
+type adminListing struct{}
+
+type adminListings struct {
+	fx.In
+
+	All []adminListing `group:"fxhttp.listings"`
+}
+
+// explainSecondAdmin adds the fix to fx's "already provided". After that error, the
+// constructors of event loggers are all that fx still runs.
+func explainSecondAdmin(listings adminListings) (fxevent.Logger, error) {
+	if len(listings.All) > 1 {
+		return nil, errors.New("fxhttp.Admin is listed twice: fxops.Module includes it, so remove fxhttp.Admin")
+	}
+	return fxevent.NopLogger, nil
+}
 
 // AsRoute prepares a constructor of a [Route] for fx.Provide, in any module.
 func AsRoute(constructor any) any {

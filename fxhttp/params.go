@@ -3,7 +3,6 @@ package fxhttp
 import (
 	"slices"
 
-	"go.opentelemetry.io/otel/metric"
 	"go.uber.org/fx"
 	"go.uber.org/zap"
 
@@ -11,6 +10,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxhealth"
 	"github.com/fxgrace/fxgrace/fxhttp/internal/conns"
 	"github.com/fxgrace/fxgrace/internal/fxgroup"
+	"github.com/fxgrace/fxgrace/internal/meters"
 	"github.com/fxgrace/fxgrace/internal/settings"
 )
 
@@ -31,10 +31,10 @@ type mainParams struct {
 	Shared     sharedParams
 	Options    Options
 	Source     *settings.Source[Options]
-	Routes     []Route              `group:"fxhttp.routes"`
-	Middleware []Middleware         `group:"fxhttp.middleware"`
-	Meters     metric.MeterProvider `optional:"true"`
-	Timers     conns.Timers         `optional:"true"` // only our tests can name the type
+	Routes     []Route      `group:"fxhttp.routes"`
+	Middleware []Middleware `group:"fxhttp.middleware"`
+	Meters     meters.Providers
+	Timers     conns.Timers `optional:"true"` // only our tests can name the type
 }
 
 type adminParams struct {
@@ -64,7 +64,7 @@ func provideServer(p mainParams) (_ *Server, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := s.dispatcher.observe(p.Meters); err != nil {
+	if err := p.Meters.Each(s.dispatcher.observe); err != nil {
 		return nil, err
 	}
 	p.Shared.warnOfUnservedRoutes(s, "fxhttp.AsRoute", "fxhttp.routes")

@@ -15,6 +15,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxhealth"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/handle"
 	"github.com/fxgrace/fxgrace/internal/fxgroup"
+	"github.com/fxgrace/fxgrace/internal/meters"
 )
 
 // Module provides [Options] and a [*Client], and runs every [Consumer] and
@@ -24,6 +25,8 @@ var Module = fx.Module("fxqueue",
 	fx.Provide(
 		fx.Annotate(newOptions, fx.ParamTags(`optional:"true"`)),
 		provideClient,
+		// For fxops, which would link NATS into every app if it imported this package.
+		fx.Annotate((*Client).Handler, fx.ResultTags(`name:"fxqueue.routes"`)),
 		fxhealth.AsCheck((*Client).check),
 	),
 	fx.Module("fxqueue.consumers", fxdrain.In(fxdrain.Consumers), fx.Invoke(register)),
@@ -92,24 +95,22 @@ type registerParams struct {
 	Lifecycle        fx.Lifecycle
 	Client           *Client
 	Graph            fx.DotGraph
-	Middleware       []Middleware         `group:"fxqueue.middleware"`
-	Probes           *fxhealth.Probes     `optional:"true"`
-	Consumers        []Consumer           `group:"fxqueue.consumers"`
-	ConsumerLists    [][]Consumer         `group:"fxqueue.consumerLists"` // not flattened, so that they can be counted
-	Subscriptions    []Subscription       `group:"fxqueue.subscriptions"`
-	BareConsumer     Consumer             `optional:"true"` // provided without AsConsumer
-	BareSubscription Subscription         `optional:"true"` // provided without AsSubscription
-	Meters           metric.MeterProvider `optional:"true"`
+	Middleware       []Middleware     `group:"fxqueue.middleware"`
+	Probes           *fxhealth.Probes `optional:"true"`
+	Consumers        []Consumer       `group:"fxqueue.consumers"`
+	ConsumerLists    [][]Consumer     `group:"fxqueue.consumerLists"` // not flattened, so that they can be counted
+	Subscriptions    []Subscription   `group:"fxqueue.subscriptions"`
+	BareConsumer     Consumer         `optional:"true"` // provided without AsConsumer
+	BareSubscription Subscription     `optional:"true"` // provided without AsSubscription
+	Meters           meters.Providers
 }
 
 // register runs once every constructor has, and gives the Client its consumers.
 func register(p registerParams) (err error) {
 	c := p.Client
 	r := registrar{client: c, probes: p.Probes}
-	if p.Meters != nil {
-		if r.durations, err = handle.NewHistogram(p.Meters); err != nil {
-			return fmt.Errorf("fxqueue: %w", err)
-		}
+	if err := p.Meters.Each(r.durations.Add); err != nil {
+		return fmt.Errorf("fxqueue: %w", err)
 	}
 	r.middleware, err = sortMiddleware(p.Middleware)
 	if err = cmp.Or(checkMiddlewareWiring(p.Graph, len(p.Middleware)), err); err == nil {
@@ -126,10 +127,7 @@ func register(p registerParams) (err error) {
 	if !c.options.DisableConsumers {
 		p.Lifecycle.Append(fx.Hook{OnStart: c.startConsumers, OnStop: c.drainConsumers})
 	}
-	if p.Meters == nil {
-		return nil
-	}
-	return observe(p.Meters.Meter(handle.Scope), c)
+	return p.Meters.Each(func(m metric.MeterProvider) error { return observe(m.Meter(handle.Scope), c) })
 }
 
 // warnIfHidden points out a group that has more constructors than we received values.

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"time"
 
-	"go.opentelemetry.io/otel/metric"
 	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/fxhealth"
@@ -20,9 +19,9 @@ import (
 // registrar checks an app's consumers and subscriptions, and adds them to its Client.
 type registrar struct {
 	client     *Client
-	middleware []Middleware            // outermost first
-	durations  metric.Float64Histogram // nil without metrics
-	probes     *fxhealth.Probes        // nil without fxhealth.Module
+	middleware []Middleware // outermost first
+	durations  handle.Histograms
+	probes     *fxhealth.Probes // nil without fxhealth.Module
 }
 
 // addAll reports every mistake at once.

@@ -14,6 +14,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxhealth"
 	"github.com/fxgrace/fxgrace/fxqueue"
+	"github.com/fxgrace/fxgrace/internal/meters"
 	"github.com/fxgrace/fxgrace/internal/settings"
 )
 
@@ -87,8 +88,8 @@ type registerParams struct {
 
 	Lifecycle fx.Lifecycle
 	Outbox    *Outbox
-	Probes    *fxhealth.Probes     `optional:"true"`
-	Meters    metric.MeterProvider `optional:"true"`
+	Probes    *fxhealth.Probes `optional:"true"`
+	Meters    meters.Providers
 }
 
 func register(p registerParams) error {
@@ -98,8 +99,5 @@ func register(p registerParams) error {
 	if p.Probes != nil {
 		p.Probes.AddDetail("outbox", r.state)
 	}
-	if p.Meters == nil {
-		return nil
-	}
-	return observe(p.Meters, r.table)
+	return p.Meters.Each(func(m metric.MeterProvider) error { return observe(m, r.table) })
 }

@@ -9,22 +9,27 @@ import (
 	"go.opentelemetry.io/otel/metric"
 )
 
-// NewHistogram makes the instrument for Config.Durations, which all handlers share.
-func NewHistogram(provider metric.MeterProvider) (metric.Float64Histogram, error) {
-	return provider.Meter(Scope).Float64Histogram("messaging.process.duration",
+// Histograms is Config.Durations, which all handlers share. It has one instrument for each provider.
+type Histograms []metric.Float64Histogram
+
+// Add makes the instrument in provider.
+func (h *Histograms) Add(provider metric.MeterProvider) error {
+	histogram, err := provider.Meter(Scope).Float64Histogram("messaging.process.duration",
 		metric.WithDescription("Duration of processing operation."), metric.WithUnit("s"),
 		metric.WithExplicitBucketBoundaries(0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10))
+	*h = append(*h, histogram)
+	return err
 }
 
 // durations records how long one handler takes. Its attributes are made once, so that a message allocates none.
 type durations struct {
-	histogram metric.Float64Histogram
-	labels    map[string][]metric.RecordOption // by error type, and empty for success
+	histograms Histograms
+	labels     map[string][]metric.RecordOption // by error type, and empty for success
 }
 
-// newDurations returns nil if histogram is.
-func newDurations(histogram metric.Float64Histogram, origin Origin) *durations {
-	if histogram == nil {
+// newDurations returns nil if there are no histograms.
+func newDurations(histograms Histograms, origin Origin) *durations {
+	if len(histograms) == 0 {
 		return nil
 	}
 	// The destination is not the message's subject, which may hold an ID.
@@ -34,7 +39,7 @@ func newDurations(histogram metric.Float64Histogram, origin Origin) *durations {
 	if group := cmp.Or(origin.Consumer, origin.Queue); group != "" {
 		common = append(common, attrGroup.String(group))
 	}
-	t := &durations{histogram: histogram, labels: map[string][]metric.RecordOption{"": {metric.WithAttributes(common...)}}}
+	t := &durations{histograms: histograms, labels: map[string][]metric.RecordOption{"": {metric.WithAttributes(common...)}}}
 	for _, kind := range errorTypes {
 		t.labels[kind] = []metric.RecordOption{metric.WithAttributes(append(common, attrErrorType.String(kind))...)}
 	}
@@ -46,5 +51,7 @@ func (t *durations) record(ctx context.Context, took time.Duration, err error) {
 	if err != nil {
 		kind = errorType(err)
 	}
-	t.histogram.Record(ctx, took.Seconds(), t.labels[kind]...)
+	for _, h := range t.histograms {
+		h.Record(ctx, took.Seconds(), t.labels[kind]...)
+	}
 }

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
-	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/fxgrace/fxgrace/internal/usercode"
@@ -65,7 +64,7 @@ type Config struct {
 	Stopping <-chan struct{}
 	// Tracing and Durations are nil in an app without traces or metrics.
 	Tracing   *Tracing
-	Durations metric.Float64Histogram
+	Durations Histograms
 }
 
 // Handler runs the code of one consumer or subscription. It is safe for concurrent use.
