@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
@@ -68,7 +69,7 @@ func StartConfig(tb testing.TB, config string) *Server {
 func newServer(tb testing.TB, name, config string) *Server {
 	s := &Server{tb: tb, dir: tb.TempDir(), config: config, clients: NewProxy(tb, "")}
 	s.name = name + "-" + filepath.Base(s.dir) // servers that are linked need different names
-	tb.Cleanup(s.Stop)
+	tb.Cleanup(func() { s.end(instance.stop) })
 	return s
 }
 
@@ -109,8 +110,36 @@ func (s *Server) Reload(config string) {
 	s.running.reload()
 }
 
-// Stop shuts the server down in good order.
-func (s *Server) Stop() { s.end(instance.stop) }
+// Stop shuts the server down in good order, with its consumers' state on disk.
+func (s *Server) Stop() {
+	if s.running != nil && s.routes == nil { // a cluster has the state in its Raft log too
+		s.awaitGapInWrites()
+	}
+	s.end(instance.stop)
+}
+
+// awaitGapInWrites returns just after the server has written a consumer's state, or once it
+// has plainly none to write. Up to 2.11 a shutdown does not wait for such a write, which begins by
+// emptying the file, so the next run could find a consumer that has delivered nothing.
+// No write follows another within 100 ms, and the shutdown itself stores what changes meanwhile.
+func (s *Server) awaitGapInWrites() {
+	paths, _ := filepath.Glob(filepath.Join(s.dir, "jetstream/*/streams/*/obs/*/o.dat"))
+	written := func(path string) (at time.Time) {
+		if info, err := os.Stat(path); err == nil && info.Size() > 0 {
+			at = info.ModTime()
+		}
+		return at
+	}
+	before := map[string]time.Time{}
+	for _, path := range paths {
+		before[path] = written(path)
+	}
+	for idle := time.Now().Add(500 * time.Millisecond); len(paths) > 0 && time.Now().Before(idle); time.Sleep(time.Millisecond) {
+		if slices.ContainsFunc(paths, func(path string) bool { return written(path).After(before[path]) }) {
+			return
+		}
+	}
+}
 
 // Crash cuts the server's links before it stops, so that it says no goodbye.
 func (s *Server) Crash() {
