@@ -40,13 +40,15 @@ type ListenConfig struct {
 	Timers   Timers
 }
 
-// Listener is a server's port, from before it opens until its accept loop has ended.
-// The drain, the accept loop and a failed start may each close it, and the socket is
+// Listener is a server's port, from before it opens until its accept loops have ended.
+// It has one socket, or as many as systemd passed under its name, and a loop for each.
+// The drain, a loop and a failed start may each close it, and the sockets are
 // closed once. It knows nothing of a connection after handing it over.
 type Listener struct {
-	config ListenConfig
-	socket net.Listener // set before open is
-	open   atomic.Bool
+	config  ListenConfig
+	sockets []net.Listener // set before open is
+	open    atomic.Bool
+	handing sync.Mutex // held while a connection is handed over
 
 	closeOnce sync.Once
 	closing   chan struct{} // we are closing the socket, so an error from Accept is no failure
@@ -65,8 +67,10 @@ func (l *Listener) Held() bool { return l.config.Supplied == nil && socket.Held(
 // Open opens the port. Clients wait in its backlog until [Listener.Serve] is called.
 func (l *Listener) Open() (err error) {
 	c := l.config
-	if l.socket = c.Supplied; l.socket == nil {
-		l.socket, err = socket.Listen(c.Addr)
+	if c.Supplied != nil {
+		l.sockets = []net.Listener{c.Supplied}
+	} else {
+		l.sockets, err = socket.Open(c.Addr)
 	}
 	switch {
 	case err != nil && l.Held():
@@ -78,33 +82,46 @@ func (l *Listener) Open() (err error) {
 	return nil
 }
 
-// Addr returns the port's address, or nil before it has opened.
+// Addr returns the first socket's address, or nil before it has opened.
 func (l *Listener) Addr() net.Addr {
 	if !l.open.Load() {
 		return nil
 	}
-	return l.socket.Addr()
+	return l.sockets[0].Addr()
 }
 
-// Serve starts the accept loop, which gives each connection to serve. When the process
-// has no descriptor left it calls reclaim, which may be nil, and tries again at once if
-// that says that it freed one.
+// Serve starts the accept loops, which give each connection to serve, one at a time. When
+// the process has no descriptor left they call reclaim, which may be nil, and try again at
+// once if that says that it freed one.
 func (l *Listener) Serve(serve func(net.Conn), reclaim func() bool) {
-	go usercode.Call(func() error { return l.accept(serve, reclaim) }, func(err error) {
-		defer close(l.done)
-		if !event.Fired(l.closing) {
-			l.config.Fail(fmt.Errorf("%s: the listener on %s failed: %w", l.config.Module, l.Addr(), err))
-			l.Close() // or clients would wait in its backlog through the stop's delay
-		}
-	})
+	var running atomic.Int32
+	running.Store(int32(len(l.sockets)))
+	for _, s := range l.sockets {
+		go usercode.Call(func() error { return l.accept(s, serve, reclaim) }, func(err error) {
+			if !event.Fired(l.closing) {
+				l.config.Fail(fmt.Errorf("%s: the listener on %s failed: %w", l.config.Module, s.Addr(), err))
+				l.Close() // or clients would wait in its backlog through the stop's delay
+			}
+			if running.Add(-1) == 0 {
+				close(l.done)
+			}
+		})
+	}
 }
 
-func (l *Listener) accept(serve func(net.Conn), reclaim func() bool) error {
+// handOver takes turns, so that two loops do not both take the last room under a cap.
+func (l *Listener) handOver(conn net.Conn, serve func(net.Conn)) {
+	l.handing.Lock()
+	defer l.handing.Unlock()
+	serve(conn)
+}
+
+func (l *Listener) accept(s net.Listener, serve func(net.Conn), reclaim func() bool) error {
 	var warnings Throttle
 	for {
-		conn, err := l.socket.Accept()
+		conn, err := s.Accept()
 		if err == nil {
-			serve(conn)
+			l.handOver(conn, serve)
 			continue
 		}
 		if temporary, ok := err.(interface{ Temporary() bool }); !ok || !temporary.Temporary() || event.Fired(l.closing) {
@@ -123,7 +140,7 @@ func (l *Listener) accept(serve func(net.Conn), reclaim func() bool) error {
 	}
 }
 
-// Shutdown closes the port, and waits until the accept loop has ended or ctx has.
+// Shutdown closes the port, and waits until the accept loops have ended or ctx has.
 //
 // Closing a socket resets the connections in its backlog. If routed says that clients
 // may still be connecting, those are accepted first, in at most half of ctx's time.
@@ -133,9 +150,9 @@ func (l *Listener) Shutdown(ctx context.Context, routed bool) {
 	switch {
 	case !routed, l.Held():
 	case l.config.Supplied != nil: // another process may share the socket, so it must go on taking clients
-		socket.AwaitAccepted(emptying, l.socket)
+		socket.AwaitAccepted(emptying, l.sockets[0])
 	default:
-		if err := socket.Quiesce(emptying, l.socket); err != nil {
+		if err := socket.Quiesce(emptying, l.sockets[0]); err != nil {
 			l.config.Log.Warn("a client that connects just as the listener closes may be reset", zap.Error(err))
 		}
 	}
@@ -147,9 +164,11 @@ func (l *Listener) Shutdown(ctx context.Context, routed bool) {
 func (l *Listener) Close() {
 	l.closeOnce.Do(func() {
 		close(l.closing)
-		// The accept loop ends whatever these return.
+		// The accept loops end whatever these return.
 		if l.open.Load() {
-			_ = l.socket.Close()
+			for _, s := range l.sockets {
+				_ = s.Close()
+			}
 		} else if l.config.Supplied != nil {
 			_ = l.config.Supplied.Close()
 		}
@@ -159,5 +178,5 @@ func (l *Listener) Close() {
 // Closing is closed when the port begins to close.
 func (l *Listener) Closing() <-chan struct{} { return l.closing }
 
-// Done is closed when the accept loop has ended, and so no more connections can come.
+// Done is closed when the accept loops have ended, and so no more connections can come.
 func (l *Listener) Done() <-chan struct{} { return l.done }

@@ -30,7 +30,7 @@ func TestOnlyTheServersOwnSocketRefusesNewClientsBeforeItCloses(t *testing.T) {
 	for supplied, want := range map[net.Listener]error{nil: syscall.ECONNREFUSED, shared: nil} {
 		l := serving(t, supplied)
 		// A second descriptor keeps the socket as it was when the server closed it.
-		kept, err := l.socket.(*net.TCPListener).File()
+		kept, err := l.sockets[0].(*net.TCPListener).File()
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -67,7 +67,7 @@ func TestAKernelThatCannotRefuseNewClientsIsLogged(t *testing.T) {
 	if err := l.Open(); err != nil {
 		t.Fatal(err)
 	}
-	l.socket = notASocket{Listener: l.socket, fd: fd}
+	l.sockets[0] = notASocket{Listener: l.sockets[0], fd: fd}
 	l.Serve(func(net.Conn) {}, nil)
 	if l.Shutdown(t.Context(), true); logs.FilterMessageSnippet("may be reset").Len() != 1 {
 		t.Errorf("logged %v", logs.All())

@@ -32,6 +32,7 @@ func TestOnAHost(t *testing.T) {
 		"restarts on a held socket fail nothing":           restartsFailNothing,
 		"a held socket is served while old clients retire": servedWhileOldClientsRetire,
 		"a client that is slow to send is served":          slowClientIsServed,
+		"each ListenStream of a unit is served":            bothSocketsAreServed,
 		"a socket that cannot be served fails the start":   unusableSockets,
 		"idle clients do not use up the descriptors":       idleClientsMakeRoom,
 		"a cap above the descriptor limit fails the start": capAboveTheLimit,
@@ -266,6 +267,20 @@ func slowClientIsServed(t *testing.T, bin string) {
 	wantCleanExit(t, p)
 }
 
+func bothSocketsAreServed(t *testing.T, bin string) {
+	m := newManager(t, bin)
+	for range 2 { // the first process must leave both open
+		waiting := []*client{dial(t, m.http).send("/"), dial(t, m.admin).send("/")}
+		p := m.start("LISTEN_FDNAMES=http:http", "ADMIN_ADDR=127.0.0.1:0")
+		for _, c := range waiting {
+			c.answer()
+			_ = c.Close()
+		}
+		p.Signal(syscall.SIGTERM)
+		wantCleanExit(t, p)
+	}
+}
+
 func unusableSockets(t *testing.T, bin string) {
 	m := newManager(t, bin)
 	wantFailure := func(want string, env ...string) {
@@ -275,7 +290,6 @@ func unusableSockets(t *testing.T, bin string) {
 		}
 	}
 	wantFailure(`no socket named "web", only ["http" "admin"]`, "HTTP_ADDR=systemd:web")
-	wantFailure(`2 sockets named "http"`, "LISTEN_FDNAMES=http:http", "ADMIN_ADDR=127.0.0.1:0")
 	wantFailure(`socket "http" already has a server`, "ADMIN_ADDR=systemd:http")
 
 	datagrams, err := net.ListenUDP("udp", &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1)})
