@@ -14,7 +14,9 @@ type Options struct {
 	// which the platform sends SIGKILL. DRAIN_TIMEOUT; default 25s.
 	Timeout time.Duration `env:"DRAIN_TIMEOUT"`
 	// Delay is how long servers go on serving after readiness flips, while routing
-	// catches up. Zero is no wait. DRAIN_DELAY; default 5s.
+	// catches up. Zero is no wait. A stop that a failure began waits twice as long, since
+	// probes have to notice it first, but takes at most a third of the drain's time for
+	// that. DRAIN_DELAY; default 5s.
 	Delay time.Duration `env:"DRAIN_DELAY" zero:"ok"`
 	// Reserve is the end of the budget, kept for closing resources. Handlers that
 	// still run when it begins are cancelled. DRAIN_RESERVE; default a fifth of Timeout.

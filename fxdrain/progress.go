@@ -139,6 +139,10 @@ func (p *progress) planLocked() {
 	serves := slices.ContainsFunc(p.hooks, func(h *hook) bool { return h.owner.phase == Servers })
 	if p.cause.skipDelay || !started || !serves {
 		o.Delay = 0
+	} else if p.cause.failed {
+		// A platform that sends a signal is already changing its routes. Of a failure it
+		// learns only from several failed probes, and its routing lag comes after those.
+		o.Delay += min(o.Delay, (o.Timeout-o.Reserve-o.Delay)/3)
 	}
 	p.budget.set(o)
 	if p.cause.interrupted {

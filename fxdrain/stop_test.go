@@ -187,7 +187,7 @@ func TestManyCausesMakeOneStop(t *testing.T) {
 		if err := a.Stop(context.Background()); !errors.Is(err, first) || err.Error() != "postgres://***@db is gone\nlater" {
 			t.Errorf("error: %v", err)
 		}
-		j.expect(t, "+server -server@5s")
+		j.expect(t, "+server -server@10s")
 		if report, _ := a.seq.Report(); report.Cause != "postgres://***@db is gone" {
 			t.Errorf("cause: %q", report.Cause)
 		}

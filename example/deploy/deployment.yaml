@@ -60,8 +60,8 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 3
             failureThreshold: 3
-          # When the service stops by itself, only this probe takes it out of the
-          # Service, so it must fail within DRAIN_DELAY (5s).
+          # After a fatal error only this probe takes the pod out of the Service.
+          # The stop gives it one DRAIN_DELAY (5s) to fail, and routing another.
           readinessProbe:
             httpGet: {path: /health/ready, port: admin}
             periodSeconds: 1

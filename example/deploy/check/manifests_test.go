@@ -117,7 +117,7 @@ func TestTheBudgetFits(t *testing.T) {
 	}
 	toFail := func(probe *corev1.Probe) time.Duration { return seconds(probe.PeriodSeconds * probe.FailureThreshold) }
 	if got := toFail(p.ReadinessProbe); got+time.Second > p.drain.Delay {
-		t.Errorf("readiness takes %v to fail, which leaves routing no second of the delay of %v", got, p.drain.Delay)
+		t.Errorf("readiness takes %v to fail, which is not a second inside the %v that a fatal error allows it", got, p.drain.Delay)
 	}
 	if got := toFail(p.StartupProbe); got <= fx.DefaultTimeout {
 		t.Errorf("the startup probe gives up after %v, before fx does", got)
