@@ -27,7 +27,7 @@ linters:
       rules:
         helpers:
           list-mode: strict
-          files: ["**/internal/event/*.go", "**/internal/frames/*.go", "**/internal/fxgroup/*.go", "**/internal/limiter/*.go", "**/internal/redact/*.go", "**/internal/settings/*.go", "**/internal/socket/*.go", "**/internal/stacks/*.go", "**/internal/usercode/*.go", "!$test"]
+          files: ["**/internal/event/*.go", "**/internal/frames/*.go", "**/internal/fxerror/*.go", "**/internal/fxgroup/*.go", "**/internal/limiter/*.go", "**/internal/redact/*.go", "**/internal/settings/*.go", "**/internal/socket/*.go", "**/internal/stacks/*.go", "**/internal/usercode/*.go", "!$test"]
           allow:
             - $gostd
             - go.uber.org/fx

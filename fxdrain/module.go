@@ -21,6 +21,7 @@ var Module = fx.Options(
 	fx.Decorate(func(lc fx.Lifecycle, b *fxBridge) fx.Lifecycle { return b.adopt(lc) }),
 	// fx skips the remaining hooks when its timeout ends. Options.Timeout is the budget.
 	fx.StopTimeout(10*365*24*time.Hour),
+	fx.ErrorHook(statusOnFailure{}),
 	fx.Module("fxdrain.placement", fx.WithLogger(explainNesting)),
 )
 

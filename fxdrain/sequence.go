@@ -33,14 +33,15 @@ type Sequence struct {
 	test       bool
 
 	// Each of these guards its own state.
-	progress  *progress
-	budget    *budget
-	outcome   *outcome
-	exit      *lastResort
-	signals   *signalHandler
-	counters  counters
-	readiness list[func() bool]
-	onOutcome list[func(Report)]
+	progress     *progress
+	budget       *budget
+	outcome      *outcome
+	exit         *lastResort
+	signals      *signalHandler
+	counters     counters
+	readiness    list[func() bool]
+	explanations list[func() []string]
+	onOutcome    list[func(Report)]
 }
 
 func newSequence(test testmode.On) *Sequence {
@@ -96,8 +97,8 @@ func (s *Sequence) Report() (Report, bool) {
 // The methods below are for authors of modules.
 
 // Delay is how long this stop waits for routing before it calls the hooks in
-// [Servers]: [Options.Delay], or less if the stop skips it or is short of time.
-// Call it from an OnStop hook.
+// [Servers]: [Options.Delay], more after a failure, or less if the stop skips it
+// or is short of time. Call it from an OnStop hook.
 func (s *Sequence) Delay() time.Duration { return s.budget.delay() }
 
 // Unwind is how long an OnStop hook in [Consumers] or [Servers] may wait for the
@@ -119,6 +120,11 @@ func (s *Sequence) OnOutcome(f func(Report)) { s.onOutcome.add(f) }
 // has started and every such function returns true, nothing can have been routed
 // here: a stop skips its delay, and systemd is not told READY=1.
 func (s *Sequence) ReadyWhen(wasReady func() bool) { s.readiness.add(wasReady) }
+
+// ExplainNotReady goes with [Sequence.ReadyWhen]. reasons returns a few words for each thing
+// that keeps the app from being ready, which "systemctl status" shows to any user of the
+// host. It must not block.
+func (s *Sequence) ExplainNotReady(reasons func() []string) { s.explanations.add(reasons) }
 
 // UnderTest says whether the app lists draintest.Option. A module should then
 // default to free loopback ports, and not touch process-wide state such as signals.

@@ -17,6 +17,7 @@ var Module = fx.Module("fxfatal",
 		s.attach(logging.Logger("fxfatal"))
 		lc.Append(fx.StartStopHook(s.start, s.stopWorkers))
 	}),
+	fx.ErrorHook(terminationOnFailure{}),
 	// A periodic run is work in hand, like a message: it may need the workers until it is done.
 	fx.Module("fxfatal.periodic", fxdrain.In(fxdrain.Consumers), fx.Invoke(registerPeriodic)),
 )

@@ -7,7 +7,9 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"testing"
 
+	"github.com/fxgrace/fxgrace/internal/fxerror"
 	"github.com/fxgrace/fxgrace/internal/redact"
 	"github.com/fxgrace/fxgrace/internal/usercode"
 )
@@ -55,4 +57,14 @@ func (t *terminationLog) write(cause error) {
 		}
 		_, _ = f.WriteString(strings.ToValidUTF8(text[:min(len(text), terminationLimit)], "")) // the log has the cause too
 	})
+}
+
+// terminationOnFailure is the fx.ErrorHook that records why fx.New failed, as it does for a
+// bad variable. There may be no Supervisor by then, and no Options.
+type terminationOnFailure struct{}
+
+func (terminationOnFailure) HandleError(err error) {
+	if o, bad := optionsFromEnv(); bad == nil && !testing.Testing() {
+		(&terminationLog{path: o.TerminationLog}).write(fxerror.Cause(err))
+	}
 }

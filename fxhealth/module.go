@@ -32,6 +32,7 @@ func provideProbes(seq *fxdrain.Sequence, o Options) (*Probes, error) {
 	o = o.withDefaults()
 	p := newProbes(o, seq.Started(), seq.Draining())
 	seq.ReadyWhen(p.wasReady)
+	seq.ExplainNotReady(p.obstacles)
 	return p, o.validate()
 }
 

@@ -2,6 +2,7 @@ package fxhealth
 
 import (
 	"encoding/json"
+	"fmt"
 	"maps"
 	"net/http"
 	"slices"
@@ -191,6 +192,22 @@ func (p *Probes) wasReady() bool {
 	defer p.mu.Unlock()
 	p.refresh()
 	return p.everReady
+}
+
+// obstacles names the holds and the checks that keep the app from being ready. Like the
+// probe's answer, it has no error's text.
+func (p *Probes) obstacles() []string {
+	r := p.readiness()
+	var found []string
+	for _, reason := range r.Holds {
+		found = append(found, "held for "+reason)
+	}
+	for _, name := range slices.Sorted(maps.Keys(r.Checks)) {
+		if c := r.Checks[name]; !c.Optional && c.Status != up {
+			found = append(found, fmt.Sprintf("check %s is %s", name, c.Status))
+		}
+	}
+	return found
 }
 
 // register adds a check, and returns the function that publishes its results.

@@ -77,6 +77,36 @@ func crashes(t *testing.T, bin, name string, texts ...string) {
 	}
 }
 
+// fakeSystemd returns the variable that names its socket, and a wait for a message with a
+// prefix. That skips the messages that repeat, and fails at any other.
+func fakeSystemd(t *testing.T) (env string, hears func(prefix string)) {
+	dir, err := os.MkdirTemp("", "notify") // t.TempDir's is too long for a socket
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { os.RemoveAll(dir) })
+	path := filepath.Join(dir, "socket")
+	systemd, err := net.ListenPacket("unixgram", path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { systemd.Close() })
+	return "NOTIFY_SOCKET=" + path, func(prefix string) {
+		t.Helper()
+		_ = systemd.SetReadDeadline(time.Now().Add(testkit.Patience))
+		for packet := make([]byte, 4096); ; {
+			n, _, err := systemd.ReadFrom(packet)
+			got := string(packet[:n])
+			if strings.HasPrefix(got, prefix) {
+				return
+			}
+			if got != "WATCHDOG=1" && !strings.HasPrefix(got, "EXTEND_TIMEOUT_USEC=") {
+				t.Fatalf("systemd heard %q (error: %v), want %q", got, err, prefix)
+			}
+		}
+	}
+}
+
 func TestProcess(t *testing.T) {
 	t.Parallel()
 	bin := testkit.Build(t, "./scenario")
@@ -327,47 +357,35 @@ func TestProcess(t *testing.T) {
 				t.Errorf("the probe answered %s", answer)
 			}
 		},
-		"systemd hears READY=1 only once the app can serve, and why it stops": func(t *testing.T) {
-			dir, err := os.MkdirTemp("", "notify") // t.TempDir's is too long for a socket
-			if err != nil {
-				t.Fatal(err)
-			}
-			defer os.RemoveAll(dir)
-			path := filepath.Join(dir, "socket")
-			systemd, err := net.ListenPacket("unixgram", path)
-			if err != nil {
-				t.Fatal(err)
-			}
-			defer systemd.Close()
-			_ = systemd.SetReadDeadline(time.Now().Add(testkit.Patience))
-			read := func() string {
-				buf := make([]byte, 4096)
-				n, _, err := systemd.ReadFrom(buf)
-				if err != nil {
-					t.Fatal(err)
-				}
-				return string(buf[:n])
-			}
-			expect := func(want string) {
-				t.Helper()
-				got := read()
-				for got == "WATCHDOG=1" && want != got {
-					got = read()
-				}
-				if got != want {
-					t.Fatalf("systemd heard %q, want %q", got, want)
-				}
-			}
-			s := launch(t, "warming", "NOTIFY_SOCKET="+path, "WATCHDOG_USEC=60000")
-			expect("STATUS=started, and waiting to be ready")
-			for range 5 {
-				expect("WATCHDOG=1")
+		"systemd hears what the app waits for, READY=1 only once it can serve, and why it stops": func(t *testing.T) {
+			env, hears := fakeSystemd(t)
+			s := launch(t, "warming", env, "WATCHDOG_USEC=60000")
+			for range 2 {
+				hears("EXTEND_TIMEOUT_USEC=30000000\nSTATUS=not ready: held for warming")
+				hears("WATCHDOG=1")
 			}
 			s.Signal(syscall.SIGHUP)
-			expect("READY=1\nSTATUS=ready")
+			hears("READY=1\nSTATUS=ready")
 			s.Signal(syscall.SIGHUP)
-			expect("STOPPING=1\nSTATUS=stopping: broken READY=1")
+			hears("STOPPING=1\nEXTEND_TIMEOUT_USEC=30000000\nSTATUS=stopping: broken READY=1")
 			s.exits(1)
+		},
+		"systemd hears which hook or check holds up the start": func(t *testing.T) {
+			for name, status := range map[string]string{"slow-start": "starting: in OnStart hook main.", "check-down": "not ready: check db is down"} {
+				env, hears := fakeSystemd(t)
+				launch(t, name, env)
+				hears("EXTEND_TIMEOUT_USEC=30000000\nSTATUS=" + status)
+			}
+		},
+		"a bad variable is the start of systemd's status and of the termination log": func(t *testing.T) {
+			const cause = `HEALTH_INTERVAL="soon" is not valid`
+			env, hears := fakeSystemd(t)
+			path := writeFile(t, t.TempDir(), "termination-log", "")
+			launch(t, "warming", env, "TERMINATION_LOG="+path, "HEALTH_INTERVAL=soon").exits(1)
+			hears("STATUS=cannot start: " + cause)
+			if got, _ := os.ReadFile(path); !strings.HasPrefix(string(got), cause) {
+				t.Errorf("the termination log is %q", got)
+			}
 		},
 	} {
 		t.Run(name, func(t *testing.T) { t.Parallel(); test(t) })

@@ -139,6 +139,9 @@ var scenarios = map[string]fx.Option{
 			s.Fail(errors.New("broken\nREADY=1"))
 		}()
 	})),
+	"check-down": fx.Options(fxhealth.Module, fx.Provide(fxhealth.AsCheck(func() fxhealth.Check {
+		return fxhealth.Check{Name: "db", Run: func(context.Context) error { return errors.New("refused") }}
+	}))),
 	"checked": fx.Options(fxhealth.Module, fxhttp.Module, announceAddress, fx.Provide(fxhealth.AsCheck(func() fxhealth.Check {
 		return fxhealth.Check{Name: "db", Run: func(ctx context.Context) error {
 			mark("checking")
