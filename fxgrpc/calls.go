@@ -49,7 +49,7 @@ func newCalls(o Options, seq *fxdrain.Sequence, log *zap.Logger) *calls {
 	}
 	c.methods = map[string]*serve.Endpoint{unknownMethod: {Name: unknownMethod, Shared: &c.streams}}
 	if o.Adaptive {
-		c.limiter, c.adaptive = serve.NewLimiter(log, "method"), map[*serve.Endpoint]*limiter.Route{}
+		c.limiter, c.adaptive = serve.NewLimiter(log, "method", seq.UnderTest()), map[*serve.Endpoint]*limiter.Route{}
 	}
 	return c
 }

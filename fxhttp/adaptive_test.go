@@ -2,12 +2,14 @@ package fxhttp_test
 
 import (
 	"bufio"
+	"fmt"
 	"math"
 	"math/rand/v2"
 	"net"
 	"net/http"
 	"net/http/httptest"
 	"net/url"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -146,17 +148,17 @@ func TestWhatTheAdaptiveLimitLeavesAlone(t *testing.T) {
 func TestTheEndpointsOfAMountedRouterAreLimitedApart(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		mux := http.NewServeMux()
-		mux.Handle("/api/reports/{id}", pooled())
+		mux.Handle("/api/hunter2/{id}", pooled())
 		mux.HandleFunc("/api/orders/{id}", func(http.ResponseWriter, *http.Request) { time.Sleep(20 * time.Millisecond) })
 		s := simulate(t, byDefault, route(fxhttp.Route{Pattern: "/api/", Handler: mux}))
-		paths := []string{"/api/orders/1", "/api/reports/1", "/api/reports/2"}
+		paths := []string{"/api/orders/1", "/api/hunter2/1", "/api/hunter2/2"}
 		s.offer(poolCapacity, 3*time.Second, paths...)
 		got := s.offer(3*poolCapacity, 10*time.Second, paths...)
 		if served := got[paths[1]][200] + got[paths[2]][200]; len(got[paths[0]]) != 1 || got[paths[0]][200] == 0 || served < 10*poolCapacity*3/4 {
 			t.Errorf("the answers were %v", got)
 		}
-		if records := s.logs.All(); len(records) != 1 || records[0].ContextMap()["route"] != "/api/" || records[0].ContextMap()["endpoint"] != "GET /api/reports/*" {
-			t.Errorf("the log has %v", records)
+		if records := s.logs.All(); len(records) != 1 || records[0].ContextMap()["route"] != "/api/" || strings.Contains(fmt.Sprint(records), "hunter2") {
+			t.Errorf("want one record, with the route and nothing of a path, which may hold a secret: %v", records)
 		}
 	})
 }

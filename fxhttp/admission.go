@@ -34,7 +34,7 @@ func newAdmission(config serverConfig, wake func()) *admission {
 	a := &admission{log: config.log, draining: config.draining, counter: config.counter, wake: wake}
 	a.requests.Limit, a.streams.Limit = config.options.MaxInFlight, config.options.MaxStreams
 	if config.options.Adaptive {
-		a.limiter = serve.NewLimiter(a.log, "route")
+		a.limiter = serve.NewLimiter(a.log, "route", config.underTest)
 	}
 	return a
 }

@@ -59,7 +59,7 @@ func provideServer(p mainParams) (_ *Server, err error) {
 	s, err := newServer(serverConfig{
 		options: p.Options, variable: "HTTP_ADDR or PORT", log: log, routes: p.Routes, middleware: p.Middleware, probes: p.Shared.Probes,
 		draining: seq.Draining(), delay: seq.Delay, unwind: seq.Unwind, counter: seq.Counter("requests"), fail: seq.Stop, logsStacks: true,
-		timers: p.Timers,
+		timers: p.Timers, underTest: seq.UnderTest(),
 	})
 	if err != nil {
 		return nil, err

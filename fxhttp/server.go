@@ -40,6 +40,7 @@ type serverConfig struct {
 	middleware []Middleware
 	probes     *fxhealth.Probes // may be nil
 	timers     conns.Timers     // zero takes the defaults
+	underTest  bool             // the app lists draintest.Option
 
 	draining      <-chan struct{}      // closed when the stop begins
 	delay, unwind func() time.Duration // the stop's, which are known only once it has begun

@@ -42,7 +42,7 @@ const (
 )
 
 // processCPU is shared, since all servers of a process wait in one run queue.
-var processCPU = newCPUGuard(processScheduler(), clock())
+var processCPU = newCPUGuard(newGoScheduler(), clock())
 
 // cpuGuard refuses requests while more of them come than the CPUs can serve.
 //

@@ -359,23 +359,30 @@ func spin(t *testing.T, n int) {
 	}
 }
 
-func TestOneTestsBacklogGetsNoOtherTestRefused(t *testing.T) {
+func TestOnlyALimiterThatIgnoresTheCPUIsSparedAnothersBacklog(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 	now := clock()
-	newRoute := func() *Route {
+	guard := newCPUGuard(newGoScheduler(), now) // in place of the process's, which later tests use
+	newLimiter := func() *Limiter {
 		l := New(func(Event) {})
-		l.now = func() time.Duration { return now }
-		return l.Route("/", false)
+		l.now, l.cpu = func() time.Duration { return now }, guard
+		return l
 	}
-	swamped := newRoute()
-	for range 100 {
+	swamped, spared := newLimiter().Route("/", false), newLimiter()
+	spared.IgnoreCPU()
+	for range 400 {
 		spin(t, 2)
 		swamped.Admit()
 		now += sampleEvery
-		if _, ok := newRoute().Admit(); !ok {
-			t.Fatal("a server's only request was refused")
+		_, admitted := newLimiter().Route("/", false).Admit()
+		if _, ok := spared.Route("/", false).Admit(); !ok {
+			t.Fatal("a server under test had its request refused")
+		}
+		if !admitted {
+			return
 		}
 	}
+	t.Error("the backlog got no request refused")
 }
 
 func TestRunQueueCountsWaitingGoroutines(t *testing.T) {

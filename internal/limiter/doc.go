@@ -27,7 +27,7 @@
 //
 // When the CPU is short, requests wait in Go's run queue, mostly before any handler sees
 // them, and liveness probes wait with them. The process has one cpuGuard, which watches
-// that queue for all of its servers. In a test binary it refuses nothing.
+// that queue for all of its servers.
 //
 // # Locks and goroutines
 //

@@ -147,11 +147,7 @@ func (t *endpoints) add(root *Route, b branch, period int64) *endpoint {
 	}
 
 	b.segment = strings.Clone(b.segment) // or it would keep the whole request line alive
-	name := b.segment + " "
-	if b.from != root {
-		name = b.from.endpoint + "/" + b.segment
-	}
-	e := &endpoint{Route: Route{limiter: root.limiter, name: root.name, endpoint: name, critical: root.critical}}
+	e := &endpoint{Route: Route{limiter: root.limiter, name: root.name, critical: root.critical}}
 	e.usedIn.Store(period)
 	tree := map[branch]*endpoint{b: e}
 	maps.Copy(tree, old)

@@ -28,6 +28,20 @@ func (r *router) settled(method string, path func() string) (found *Route) {
 	return found
 }
 
+// nameOf spells out the branches that lead to an endpoint, as "GET /orders/*".
+func (r *router) nameOf(found *Route) string {
+	for b, e := range r.limiter.endpoints.all() {
+		switch {
+		case &e.Route != found:
+		case b.from == r.Route:
+			return b.segment + " "
+		default:
+			return r.nameOf(b.from) + "/" + b.segment
+		}
+	}
+	return ""
+}
+
 func fixed(path string) func() string { return func() string { return path } }
 
 func word() string {
@@ -38,7 +52,7 @@ func word() string {
 	return string(letters)
 }
 
-func TestEndpointsAreNamedByMethodAndPathWithoutIDs(t *testing.T) {
+func TestEndpointsAreToldApartByMethodAndPathWithoutIDs(t *testing.T) {
 	for path, want := range map[string]string{
 		"/orders":       "GET /orders",
 		"//orders/":     "GET /orders",
@@ -51,7 +65,8 @@ func TestEndpointsAreNamedByMethodAndPathWithoutIDs(t *testing.T) {
 		"/" + strings.Repeat("a.", 1000):         "GET /*",
 		strings.Repeat("/a", 1000):               "GET " + strings.Repeat("/a", maxDepth),
 	} {
-		if got := newRouter().settled("GET", fixed(path)).endpoint; got != want {
+		r := newRouter()
+		if got := r.nameOf(r.settled("GET", fixed(path))); got != want {
 			t.Errorf("%.60s is %q, want %q", path, got, want)
 		}
 	}
@@ -59,7 +74,7 @@ func TestEndpointsAreNamedByMethodAndPathWithoutIDs(t *testing.T) {
 	if r.settled("GET", fixed("/orders")) == r.settled("POST", fixed("/orders")) {
 		t.Error("GET and POST share an endpoint")
 	}
-	if got := r.settled("GET", func() string { return "/users/" + word() + "/orders" }).endpoint; got != "GET /users/*/orders" {
+	if got := r.nameOf(r.settled("GET", func() string { return "/users/" + word() + "/orders" })); got != "GET /users/*/orders" {
 		t.Errorf("paths with users' names are %q", got)
 	}
 }
@@ -77,7 +92,7 @@ func TestAScannerNeitherFlushesNorFillsTheEndpoints(t *testing.T) {
 	if n := len(r.limiter.endpoints.all()); n > 20 {
 		t.Errorf("paths that never repeat made %d endpoints", n)
 	}
-	if got := r.settled("GET", fixed("/reports")).endpoint; got != "GET /reports" {
+	if got := r.nameOf(r.settled("GET", fixed("/reports"))); got != "GET /reports" {
 		t.Errorf("an endpoint that came later is %q", got)
 	}
 }
@@ -98,7 +113,7 @@ func TestEndpointsAreBoundedThoughPathsRepeat(t *testing.T) {
 	}
 
 	r.now += (idlePeriods + 1) * hitPeriod
-	if got := r.settled("GET", fixed("/reports")).endpoint; got != "GET /reports" || len(r.limiter.endpoints.all()) > 4 {
+	if got := r.nameOf(r.settled("GET", fixed("/reports"))); got != "GET /reports" || len(r.limiter.endpoints.all()) > 4 {
 		t.Errorf("once they are idle, a new one is %q, among %d", got, len(r.limiter.endpoints.all()))
 	}
 }

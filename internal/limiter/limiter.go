@@ -20,12 +20,12 @@ const (
 	Failed                    // by the server's timeout, or with a server error, which may be the handler's own timeout
 )
 
-// Event says that a limit has engaged or lifted.
+// Event says that a limit has engaged or lifted. It does not name the endpoint of a
+// mounted router: that is known only by its clients' paths, which may hold a secret.
 type Event struct {
-	Route    string // empty for the CPU
-	Endpoint string // within the route, as "GET /orders/*"; empty if the route is not divided
-	Engaged  bool
-	Reason   string
+	Route   string // empty for the CPU
+	Engaged bool
+	Reason  string
 }
 
 // Limiter is what the routes of one server share.
@@ -46,6 +46,10 @@ func New(notify func(Event)) *Limiter {
 	return &Limiter{notify: notify, now: clock, cpu: processCPU}
 }
 
+// IgnoreCPU has l refuse nothing for want of CPU. It is for a server under test, whose run queue also holds
+// its clients and every parallel test. Call it before the first request.
+func (l *Limiter) IgnoreCPU() { l.cpu = newCPUGuard(idleScheduler{}, 0) }
+
 var processStart = time.Now()
 
 // clock is the time since the Unix epoch, but monotonic.
@@ -62,9 +66,9 @@ func (l *Limiter) report(e *Event) {
 
 // Route guards the requests of one route, one endpoint of a mounted router, or one gRPC method.
 type Route struct {
-	limiter        *Limiter
-	name, endpoint string
-	critical       bool
+	limiter  *Limiter
+	name     string
+	critical bool
 
 	inFlight atomic.Int64
 	limited  atomic.Bool // there is a controller; without one, admitting takes no lock
@@ -143,7 +147,7 @@ func (r *Route) takeSlot(now time.Duration) (ok bool, event *Event) {
 func (r *Route) lift(usual pace, reason string) *Event {
 	r.controller, r.detector = nil, detector{usual: usual, backlog: usual.concurrency(), windows: learningWindows}
 	r.limited.Store(false)
-	return &Event{Route: r.name, Endpoint: r.endpoint, Reason: reason}
+	return &Event{Route: r.name, Reason: reason}
 }
 
 // mustYield says whether this route should keep no queue, since a critical one is overloaded.
@@ -177,7 +181,7 @@ func (r *Route) record(start, now time.Duration, outcome Outcome) *Event {
 	}
 	r.controller = newController(now, r.critical, capacity)
 	r.limited.Store(true)
-	return &Event{Route: r.name, Endpoint: r.endpoint, Engaged: true, Reason: reason}
+	return &Event{Route: r.name, Engaged: true, Reason: reason}
 }
 
 // Limits returns each route's concurrency limit by its name: the sum of its own and its endpoints', or zero if it has none.

@@ -3,7 +3,6 @@ package limiter
 import (
 	"runtime"
 	"runtime/metrics"
-	"testing"
 	"time"
 )
 
@@ -15,15 +14,7 @@ type scheduler interface {
 	takeTurn(then func(now time.Duration))
 }
 
-// processScheduler is Go's, except in a test binary. There the run queue holds the tests' own clients
-// and every parallel test, so on a busy machine one test's load would get another's only request refused.
-func processScheduler() scheduler {
-	if testing.Testing() {
-		return idleScheduler{}
-	}
-	return newGoScheduler()
-}
-
+// idleScheduler never has a queue.
 type idleScheduler struct{}
 
 func (idleScheduler) runQueue() (runnable, cpus float64) { return 0, 1 }

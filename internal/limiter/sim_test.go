@@ -46,7 +46,7 @@ func newWorld(seed uint64, replicas int) *world {
 	for range replicas {
 		l := New(func(e Event) { w.events = append(w.events, e) })
 		l.now = func() time.Duration { return wall + time.Duration(w.now*1e9) }
-		l.cpu = newCPUGuard(idleScheduler{}, 0)
+		l.IgnoreCPU()
 		w.limiters = append(w.limiters, l)
 	}
 	return w

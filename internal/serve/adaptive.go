@@ -12,14 +12,12 @@ import (
 
 // NewLimiter returns a server's adaptive limiter, which logs when a limit engages or lifts.
 // kind is the protocol's word for what has a limit of its own: "route" or "method".
-func NewLimiter(log *zap.Logger, kind string) *limiter.Limiter {
-	return limiter.New(func(e limiter.Event) {
+// underTest says that the app lists draintest.Option.
+func NewLimiter(log *zap.Logger, kind string, underTest bool) *limiter.Limiter {
+	l := limiter.New(func(e limiter.Event) {
 		fields := []zap.Field{zap.String("reason", e.Reason), zap.String("limit", "cpu")}
 		if e.Route != "" {
 			fields = []zap.Field{zap.String("reason", e.Reason), zap.String("limit", kind), zap.String(kind, e.Route)}
-		}
-		if e.Endpoint != "" {
-			fields = append(fields, zap.String("endpoint", e.Endpoint))
 		}
 		if e.Engaged {
 			log.Warn("adaptive limit engaged", fields...)
@@ -27,6 +25,10 @@ func NewLimiter(log *zap.Logger, kind string) *limiter.Limiter {
 			log.Info("adaptive limit lifted", fields...)
 		}
 	})
+	if underTest {
+		l.IgnoreCPU()
+	}
+	return l
 }
 
 // ObserveAdaptive reports the state of l, unless that is nil. The endpoints of a mounted
