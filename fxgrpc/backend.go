@@ -32,11 +32,15 @@ type backend struct {
 	limits  *serve.LimitLog
 	timers  serve.Timers
 
-	streaming atomic.Int64 // how many of its streams have yet to get their status
-	deadline  time.Time    // the work deadline; set before told is closed
+	streaming atomic.Int64              // how many of its streams have yet to get their status
+	heard     atomic.Pointer[time.Time] // when part of a request last came, during the stop
+
+	// These are set before told is closed.
+	deadline time.Time     // the work deadline
+	patience time.Duration // for a client that neither sends nor receives
 
 	// These are closed in this order as it retires: when its clients have their GOAWAY, when
-	// it waits no more for requests that are half sent or streams that are not read, and when
+	// it waits no more for requests that have stopped halfway or streams that are not read, and when
 	// grpc-go has done with it.
 	told, overdue, retired chan struct{}
 
@@ -69,6 +73,19 @@ func (b *backend) noteCall() {
 		b.called.Store(true)
 		b.routing.Note()
 	}
+}
+
+// noteData is told of each piece of a request. grpc-go does not say which call a piece is
+// for, so a request that is half sent is waited for while any is still arriving.
+func (b *backend) noteData(uint32, []byte) {
+	if event.Fired(b.draining) {
+		b.heard.Store(new(time.Now()))
+	}
+}
+
+func (b *backend) isReceiving() bool {
+	heard := b.heard.Load()
+	return heard != nil && time.Since(*heard) < b.patience
 }
 
 // probeInterval is less than any prober waits between two checks.
@@ -107,7 +124,8 @@ func (b *backend) serveUnary(ctx context.Context, m *serve.Endpoint, decode func
 		asked atomic.Bool
 		reply any
 	}
-	err := b.calls.run(withDraining(ctx, b.told), m, dismissal{at: b.overdue, unless: call.asked.Load}, func(ctx context.Context) (err error) {
+	mayGoOn := func() bool { return call.asked.Load() || b.isReceiving() }
+	err := b.calls.run(withDraining(ctx, b.told), m, dismissal{at: b.overdue, unless: mayGoOn}, func(ctx context.Context) (err error) {
 		call.reply, err = handler(ctx, func(request any) error {
 			defer call.asked.Store(true)
 			return b.warnIfTooLarge(m, decode(request))
@@ -162,10 +180,11 @@ func (b *backend) retire(ctx context.Context, conns []*conn, handshakeGrace, str
 		c.awaitGoAway(telling)
 	}
 	b.deadline, _ = ctx.Deadline()
+	b.patience = min(b.timers.Upload, serve.Half(ctx))
 	close(b.told)
 	b.streams.Close(min(streamGrace, serve.Half(ctx)))
 	defer time.AfterFunc(serve.Half(ctx), func() { close(b.overdue) }).Stop()
-	for patience := min(b.timers.Upload, serve.Half(ctx)); ; {
+	for {
 		ended := b.streaming.Load() == 0 // read first, so that grpc-go has the wait to write the last status
 		select {
 		case <-b.retired:
@@ -174,7 +193,7 @@ func (b *backend) retire(ctx context.Context, conns []*conn, handshakeGrace, str
 		}
 		if ended && event.Fired(b.overdue) {
 			for _, c := range conns {
-				c.closeIfStreamsStalled(patience)
+				c.closeIfStreamsStalled(b.patience)
 			}
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"golang.org/x/net/http2"
@@ -17,11 +18,13 @@ import (
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	pb "google.golang.org/grpc/interop/grpc_testing"
 	"google.golang.org/grpc/status"
+	"google.golang.org/grpc/test/bufconn"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxgrpc"
 	"github.com/fxgrace/fxgrace/internal/event"
 	"github.com/fxgrace/fxgrace/internal/load"
+	"github.com/fxgrace/fxgrace/internal/serve"
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
@@ -93,12 +96,12 @@ func TestStreamsLeaveOnceAndNotTogether(t *testing.T) {
 func TestAStreamThatWatchesOnlyItsContextEndsAfterItsGrace(t *testing.T) {
 	t.Parallel()
 	entered := make(chan bool, 1)
-	a := start(t, handlers{stream: func(s duplex) error { entered <- true; <-s.Context().Done(); return s.Context().Err() }},
+	a := start(t, handlers{stream: func(s duplex) error { entered <- true; <-s.Context().Done(); return nil }},
 		budget(fxdrain.Options{Timeout: testkit.Patience / 2}))
 	result := background(t.Context(), a.dial().stream)
 	testkit.Receive(t, entered)
 	a.wantClean(a.beginStop())
-	wantCode(t, testkit.Receive(t, result), codes.Unavailable)
+	wantCode(t, testkit.Receive(t, result), codes.Unavailable) // and not the handler's OK, which would pass for a whole result
 	a.awaitLimit("GRPC_STREAM_GRACE")
 }
 
@@ -125,6 +128,42 @@ func TestAClientThatNeverSendsItsRequestFailsNoStop(t *testing.T) {
 	if a.logs.FilterMessageSnippet("never finished its request").Len() != 1 {
 		t.Errorf("logged %v", a.logs.All())
 	}
+}
+
+// slowUplink writes 10 KB a second, until its test ends.
+type slowUplink struct {
+	net.Conn
+	t *testing.T
+}
+
+func (s slowUplink) Write(p []byte) (written int, err error) {
+	for part := range slices.Chunk(p, 100) {
+		serve.Await(s.t.Context(), time.After(10*time.Millisecond))
+		n, err := s.Conn.Write(part)
+		if written += n; err != nil {
+			return written, err
+		}
+	}
+	return written, nil
+}
+
+func TestAStopWaitsForARequestThatIsStillArriving(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := bufconn.Listen(1 << 20)
+		a := build(t, handlers{}, configured(func(o *fxgrpc.Options) { o.Listener = l })).start()
+		c := dial(t, "memory", grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
+			conn, err := l.DialContext(ctx)
+			return slowUplink{conn, t}, err
+		}))
+		result := background(t.Context(), func(ctx context.Context) error { // it takes 15 s of the stop's 20
+			_, err := c.UnaryCall(ctx, &pb.SimpleRequest{Payload: &pb.Payload{Body: make([]byte, 160_000)}})
+			return err
+		})
+		time.Sleep(time.Second)
+		stopped := a.beginStop()
+		wantCode(t, testkit.Receive(t, result), codes.OK)
+		a.wantClean(stopped)
+	})
 }
 
 // Flow control holds back the rest of such a call, and its status too, so grpc-go never ends it.

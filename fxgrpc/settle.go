@@ -60,6 +60,7 @@ func (r response) isStream() bool { return r.sent > messageHeaderLen+r.firstLeng
 func newSettlingConn(plain net.Conn, c *conn) *settlingConn {
 	s := &settlingConn{Conn: plain, conn: c, incoming: frames.FromClient(), open: map[uint32]response{}, idle: time.Now()}
 	s.outgoing = frames.NewWriter(plain, frames.Hooks{Data: s.noteSent, Ended: func(stream uint32, _ bool) { s.noteEnd(stream) }})
+	s.incoming.Data = c.backend.noteData
 	s.incoming.Opened, s.incoming.Ended = s.noteCall, func(stream uint32, reset bool) {
 		if reset { // otherwise only the request has ended
 			s.noteEnd(stream)
