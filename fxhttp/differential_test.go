@@ -218,7 +218,8 @@ func scenarios(t *testing.T) []scenario {
 			}
 		}},
 		{name: "unclean path", path: "/orders/7//a/../b", handler: func(_ W, r R, saw S) { fmt.Fprint(saw, r.URL.Path) }},
-		{name: "reverse proxy", request: withBody(big, true), handler: func(w W, r R, _ S) { proxy.ServeHTTP(w, r) }},
+		// With a sized body net/http races with itself: its server may close the body before its client has read the EOF.
+		{name: "reverse proxy", request: withBody(big, false), handler: func(w W, r R, _ S) { proxy.ServeHTTP(w, r) }},
 	}
 }
 

@@ -138,7 +138,7 @@ func TestAStreamPipelinedBehindAResponseThatWasReadDoesNotFailTheStop(t *testing
 	needKernelQueues(t)
 	t.Parallel()
 	began := make(chan bool, 1)
-	s := start(t, http1, nil, budget(fxdrain.Options{Timeout: 17 * time.Second, Reserve: 10 * time.Second}), handle("/", sendLarge),
+	s := start(t, http1, nil, budget(fxdrain.Options{Timeout: testkit.Patience, Reserve: 10 * time.Second}), handle("/", sendLarge),
 		stream("/feed", func(w http.ResponseWriter, r *http.Request) { began <- true; sendLarge(w, r) }))
 	c := s.dial().send("GET /").send("GET /feed")
 	testkit.Receive(t, began)

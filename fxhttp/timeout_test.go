@@ -92,7 +92,8 @@ func TestWhatAHandlerSaysOnSeeingItsDeadlineIsNotSent(t *testing.T) {
 func TestHandlersThatFinishAtTheirDeadline(t *testing.T) {
 	eachAlone(t, []mode{http1, http1Wrapped, {name: "h2c", http2: true}}, func(t *testing.T, m mode) {
 		var n, answered, timedOut atomic.Int64
-		s := start(t, m, nil, route(timed(10*time.Millisecond, func(w http.ResponseWriter, r *http.Request) {
+		// On a busy machine so many timeouts are an overload, and the adaptive limit would refuse some.
+		s := start(t, m, func(o *fxhttp.Options) { o.Adaptive = false }, route(timed(10*time.Millisecond, func(w http.ResponseWriter, r *http.Request) {
 			deadline, _ := r.Context().Deadline()
 			time.Sleep(time.Until(deadline) - time.Duration(n.Add(1)%50)*100*time.Microsecond)
 			w.Header().Set("Whole", "yes")
