@@ -170,6 +170,11 @@ func start(t *testing.T, m mode, configure func(*fxhttp.Options), options ...fx.
 	return s
 }
 
+// otherClient is like s.client, with connections of its own.
+func (s *service) otherClient() *http.Client {
+	return &http.Client{Transport: s.client.Transport.(*http.Transport).Clone()}
+}
+
 func (s *service) awaitRest() {
 	s.t.Helper()
 	testkit.Until(s.t, "every slot is free", func() bool { return s.Held() == 0 })

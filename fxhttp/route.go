@@ -28,7 +28,8 @@ type Route struct {
 	// its connection or begins server-sent events becomes a stream by itself. A stream
 	// is free of RequestTimeout and ReadTimeout, and counts against MaxStreams, not
 	// MaxInFlight. MaxBodyBytes still limits all that its client sends as the body.
-	// Its handler should return when [Draining] says so.
+	// Its handler should return when [Draining] says so. One that the end of StreamGrace
+	// stops short is cut, so that its client does not take it for whole.
 	Stream bool
 
 	// Critical requests are refused last: by [Options.Adaptive], and by the server's

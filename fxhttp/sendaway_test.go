@@ -178,9 +178,7 @@ func TestAProxysHTTP2HealthChecksDoNotKeepTheListenerOpen(t *testing.T) {
 	each(t, http2Modes, inVirtualTime(func(t *testing.T, m mode) {
 		for name, client := range map[string]func(*service) *http.Client{
 			"on one connection": func(s *service) *http.Client { return s.client },
-			"on a new one each": func(s *service) *http.Client {
-				return &http.Client{Transport: s.client.Transport.(*http.Transport).Clone()}
-			},
+			"on a new one each": (*service).otherClient,
 		} {
 			s := start(t, m, nil, realBudget)
 			began, stopped := time.Now(), s.beginStop()

@@ -59,7 +59,7 @@ func TestServerSentEventsSayGoodbye(t *testing.T) {
 }
 
 func TestStreamsThatDoNotWatchTheDrainEndAfterTheirGrace(t *testing.T) {
-	eachAlone(t, modes, func(t *testing.T, m mode) {
+	eachAlone(t, modes, inVirtualTime(func(t *testing.T, m mode) {
 		entered := make(chan bool, 3)
 		s := start(t, m, func(o *fxhttp.Options) { o.StreamGrace, o.WriteStallTimeout = soon, forever }, delay(0),
 			stream("/feed", func(w http.ResponseWriter, r *http.Request) {
@@ -76,16 +76,18 @@ func TestStreamsThatDoNotWatchTheDrainEndAfterTheirGrace(t *testing.T) {
 				}
 			}))
 		feed, poll := s.getLater("/feed"), s.getLater("/poll")
-		unread, err := m.client(t).Get(s.url("/flood"))
+		unread, err := s.otherClient().Get(s.url("/flood"))
 		for range 3 {
 			testkit.Receive(t, entered)
 		}
 		stopped := s.beginStop()
-		testkit.Receive(t, feed).want(t, 200, "hellotrue")
+		cancelled := testkit.Receive(t, feed)
+		cancelled.wantCut(t)
+		wantText(t, cancelled.body, "hellotrue")
 		testkit.Receive(t, poll).want(t, 503, "shutting_down")
 		s.wantClean(stopped)
 		read(unread, err).wantCut(t)
-	})
+	}))
 }
 
 func TestHijackedConnectionsThatIgnoreTheDrain(t *testing.T) {

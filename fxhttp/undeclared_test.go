@@ -157,6 +157,41 @@ func TestARoutesTimeoutThatEndsAWebSocketIsLogged(t *testing.T) {
 	}))
 }
 
+func TestARequestWhoseHijackFailsKeepsItsTimeout(t *testing.T) {
+	hidesHijack := func(next http.Handler) http.Handler {
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { next.ServeHTTP(struct{ http.ResponseWriter }{w}, r) })
+	}
+	each(t, http1Modes, inVirtualTime(func(t *testing.T, m mode) {
+		s := start(t, m, nil, use(hidesHijack), handle("/", func(w http.ResponseWriter, r *http.Request) {
+			if _, _, err := http.NewResponseController(w).Hijack(); !errors.Is(err, http.ErrNotSupported) {
+				t.Errorf("the hijack returned %v", err)
+			}
+			<-r.Context().Done()
+		}))
+		s.get("/").want(t, 504, timeoutBody)
+		s.awaitRest()
+	}))
+}
+
+// Nothing tells an endless feed from a long answer, so the client of one must be able to tell.
+func TestAStreamEndsCleanlyAtAStopOnlyIfItWasNotStoppedShort(t *testing.T) {
+	each(t, modes, inVirtualTime(func(t *testing.T, m mode) {
+		const eventStream = "text/event-stream"
+		s := start(t, m, nil, realBudget, handle("/events", ticking(eventStream, 100*time.Millisecond)),
+			stream("/lines", ticking("application/x-ndjson", 100*time.Millisecond)), handle("/told", events))
+		ending, told := s.getLater("/events"), s.getLater("/told")
+		time.Sleep(42 * time.Second) // so it ends by itself within its grace
+		long := []<-chan reply{s.getLater("/events"), s.getLater("/lines")}
+		time.Sleep(soon)
+		s.wantClean(s.beginStop())
+		testkit.Receive(t, ending).want(t, 200, "the end")
+		testkit.Receive(t, told).want(t, 200, "")
+		for _, got := range long {
+			testkit.Receive(t, got).wantCut(t)
+		}
+	}))
+}
+
 // A child hears of its parent's end without a call to the parent, so nothing shows that the handler has seen it.
 func TestADownloadThatAChildContextStopsShortIsCut(t *testing.T) {
 	eachAlone(t, modes, inVirtualTime(func(t *testing.T, m mode) {

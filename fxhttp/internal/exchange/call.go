@@ -42,7 +42,7 @@ type call struct {
 	held   headers.Held // the headers as they were then
 	clock  clock
 	again  *time.Timer // takes the place of timer once that has fired
-	stream *stream     // nil unless the request is one
+	stream *stream     // nil unless the request has a stream's slot
 	answer *Answer     // ours, for deliver to send through the middleware
 	err    error       // why the handler can no longer write, if the response's err does not say
 }
@@ -86,7 +86,10 @@ func (c *call) applyLimits() {
 		x.response.untimed.Store(true)
 	}
 	if p.Stream {
-		x.locked(func() { c.beginStreamLocked(c.admission) })
+		x.locked(func() {
+			c.stream = &stream{admission: c.admission}
+			c.beginStreamLocked()
+		})
 	}
 }
 
@@ -113,8 +116,7 @@ func (c *call) finish(crash error) {
 		c.report(Answered)
 	}
 	stopped := x.cancelledByStop(c.ctx.Parent) || stream.isOver()
-	// httputil.ReverseProxy aborts when it is cancelled. Events can end anywhere, since clients drop half of one.
-	if endsEvents := stopped && stream != nil && stream.events && errors.Is(crash, http.ErrAbortHandler); crash != nil && !endsEvents {
+	if crash != nil {
 		c.crashed(crash)
 	}
 	if expired {
@@ -123,7 +125,7 @@ func (c *call) finish(crash error) {
 	if stopped && c.gaveUp() {
 		c.fail(ShuttingDown)
 	}
-	if limit := x.guard.config.ReadTimeout; stream != nil && limit > 0 && x.isHTTP1() && x.upload.incomplete() && !x.response.unfollowed.Load() {
+	if limit := x.guard.config.ReadTimeout; stream.hasBegun() && limit > 0 && x.isHTTP1() && x.upload.incomplete() && !x.response.unfollowed.Load() {
 		// net/http reads the rest of the body after us, and must not wait for it for ever.
 		_ = c.SetReadDeadline(time.Now().Add(limit))
 	}
@@ -156,14 +158,11 @@ func (c *call) crashed(crash error) {
 }
 
 // gaveUp says whether a cancelled handler left what would pass for a success: no answer at
-// all, or one that it may have stopped short. A stream is meant to end so.
+// all, or one that it may have stopped short.
 func (c *call) gaveUp() bool {
 	c.x.mu.Lock()
 	defer c.x.mu.Unlock()
-	if c.begun {
-		return c.stream == nil && c.ctx.Watched()
-	}
-	return c.status == 0 && c.x.response.hijacked == nil
+	return c.x.response.hijacked == nil && (c.begun && c.ctx.Watched() || !c.begun && c.status == 0)
 }
 
 // fail replaces the answer of a handler that is not running. It leaves answer for deliver
@@ -210,7 +209,7 @@ func (c *call) cleanUp(s *stream) {
 	c.ctx.Release()
 	removeUploads(&c.request, c.inherited)
 	if s != nil {
-		c.x.releaseAfterHijack(s.admission, s.end)
+		c.x.releaseAfterHijack(s.admission, s)
 	} else {
 		c.x.releaseAfterHijack(c.admission, nil)
 	}

@@ -24,7 +24,7 @@
 // A route's own timeout is a deadline. The server's default one is for a handler that
 // hangs, so each write moves it on. A call that hijacks its connection or begins an event
 // stream becomes a stream: the default timeout ends, it trades its slot for a stream's,
-// and a stop ends it after a grace.
+// and a stop cuts it if it outlasts a grace.
 //
 // # Nested exchanges
 //

@@ -153,25 +153,19 @@ func (x *exchange) locked(f func()) {
 }
 
 // releaseAfterHijack releases a at once, unless the connection was hijacked and nobody follows
-// it yet. Then the request goes on for as long as the connection. done, which may be nil, is
-// called last of all.
-func (x *exchange) releaseAfterHijack(a Admission, done func()) {
-	var conn *conns.Conn
+// it yet. Then the request goes on for as long as the connection, and so does s, which may be nil.
+func (x *exchange) releaseAfterHijack(a Admission, s *stream) {
 	if x.response.unfollowed.Load() && x.response.unfollowed.Swap(false) {
-		conn = conns.From(x.request.Context())
+		if conn := conns.From(x.request.Context()); conn != nil {
+			go func() {
+				defer s.end()
+				conn.Follow(a.Release)
+			}()
+			return
+		}
 	}
-	if done == nil {
-		done = func() {}
-	}
-	if conn == nil {
-		done()
-		a.Release()
-		return
-	}
-	go func() {
-		defer done()
-		conn.Follow(a.Release)
-	}()
+	s.end()
+	a.Release()
 }
 
 func (x *exchange) isHTTP1() bool { return x.request.ProtoMajor < 2 }

@@ -94,7 +94,7 @@ func TestWhatTheClientTheMiddlewareAndTheAdmissionGet(t *testing.T) {
 		"a download that hangs":   {steps: "write 8s write wait", want: "cut [answered@10s released@18s]"},
 		"its own timeout":         {steps: "write 8s write wait", own: true, want: "cut [failed@10s released@10s]"},
 		"events that are told":    {steps: "events write leave write", want: "200 [stream@0s answered@0s released@1m0s]"},
-		"events that are not":     {steps: "events write wait", want: "200 [stream@0s answered@0s released@1m5s]"},
+		"events that are not":     {steps: "events write wait", want: "cut [stream@0s answered@0s released@1m5s]"},
 		"events that never begin": {steps: "events wait", want: "504 [failed@10s released@10s]"},
 		"events that come late":   {steps: "events wait write", want: "504 [failed@10s released@10s]"},
 		"no room for events":      {steps: "events write wait", streamsFull: true, want: "503 [answered@0s released@0s]"},

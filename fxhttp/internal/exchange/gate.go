@@ -42,9 +42,10 @@ func (c *call) acquire(begin bool) error {
 	begun, status := c.begun, c.status
 	c.x.mu.Unlock()
 	if begin && !begun && status < http.StatusMultipleChoices && headers.IsEventStream(c.next.Header()) {
-		if err := c.becomeStream(true); err != nil {
+		if err := c.takeStreamSlot(); err != nil {
 			return err
 		}
+		c.x.locked(c.beginEventsLocked)
 	}
 
 	c.x.mu.Lock()
@@ -89,11 +90,15 @@ func (c *call) release() {
 }
 
 func (c *call) hijack() (net.Conn, *bufio.ReadWriter, error) {
-	if err := c.becomeStream(false); err != nil {
+	if err := c.takeStreamSlot(); err != nil {
 		return nil, nil, err
 	}
 	if err := c.acquire(c.hasStatus()); err != nil {
 		return nil, nil, err
 	}
-	return http.NewResponseController(c.next).Hijack()
+	conn, buffered, err := http.NewResponseController(c.next).Hijack()
+	if err == nil { // it fails behind middleware whose writer has no Hijack
+		c.x.locked(c.beginStreamLocked)
+	}
+	return conn, buffered, err
 }

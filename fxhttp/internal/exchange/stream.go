@@ -9,63 +9,35 @@ import (
 	"github.com/fxgrace/fxgrace/internal/serve"
 )
 
-// stream is the part of a call that has no end of its own. A call is one from its beginning
-// if its route says so, and otherwise from when it hijacks its connection or begins an event
+// stream is the part of a call that may have no end of its own. A call is one from its beginning
+// if its route says so, and otherwise from when it has hijacked its connection or begins an event
 // stream. A stop ends it in up to three steps: [Draining] asks it to return, the end of its
 // grace cancels its context, and a moment later the server hangs up on it.
+//
+// Nothing tells an endless feed from a long answer, so only the first step ends its response cleanly.
 type stream struct {
-	admission Admission // to release
-	turn      *serve.Turn
+	admission Admission   // to release
+	turn      *serve.Turn // nil while it has only its slot, as after a hijack that failed
 	conn      *conns.Conn // nil if the response may not be the client's
 	unwatch   func() bool
-	events    bool // it sends server-sent events
 }
 
-// beginStreamLocked makes the call a stream that holds a.
-func (c *call) beginStreamLocked(a Admission) {
-	x := c.x
-	c.stream = &stream{admission: a, turn: x.turnLocked()}
-	c.stream.turn.Join()
-	c.stream.unwatch = context.AfterFunc(c.stream.turn.Over, c.cancelStream)
-	if !x.nested {
-		c.stream.conn = conns.From(x.request.Context())
-		c.stream.conn.NoteStream()
-	}
-	if !c.policy.HardTimeout {
-		c.clock.due = 0
-		x.response.untimed.Store(x.guard.config.WriteStallTimeout > 0)
-	}
-	if x.upload.incomplete() {
-		x.upload.unwatch()
-		_ = x.control().SetReadDeadline(time.Time{})
-	}
-}
-
-// becomeStream is beginStreamLocked for a handler that is about to hijack or to send events.
-// If there is no room for a stream it answers 503, and returns the error for the handler.
-func (c *call) becomeStream(events bool) (err error) {
+// takeStreamSlot is for a handler that is about to hijack or to send events. If there is no
+// room for a stream it answers 503, which it could not do later, and returns the error for the handler.
+func (c *call) takeStreamSlot() (err error) {
 	x, full := c.x, false
 	x.locked(func() {
-		if err = c.writableLocked(); err != nil {
-			return
-		}
-		if c.returned.Load() { // a goroutine has outlived the handler
+		if err = c.writableLocked(); err == nil && c.returned.Load() { // a goroutine has outlived the handler
 			err = errReturned
+		}
+		if err != nil || c.stream != nil {
 			return
 		}
-		if c.stream == nil {
-			a := c.admission.BecomeStream()
-			if full = a == nil; full {
-				x.response.interruptLocked(Overloaded)
-				return
-			}
-			c.beginStreamLocked(a)
-		}
-		// A client whose stream a stop has ended must come back by a new connection, wherever routing
-		// then points. By that time the headers are long gone, and to close unannounced could lose a request.
-		// But with that header net/http reads no more of the body, and so would miss the client's hang-up.
-		if c.stream.events = events; events && x.isHTTP1() && !x.upload.incomplete() {
-			x.response.closing = true
+		if a := c.admission.BecomeStream(); a != nil {
+			c.stream = &stream{admission: a}
+		} else {
+			full = true
+			x.response.interruptLocked(Overloaded)
 		}
 	})
 	if err == nil {
@@ -77,6 +49,40 @@ func (c *call) becomeStream(events bool) (err error) {
 		return errInterrupted
 	}
 	return err
+}
+
+// beginStreamLocked ends the default timeout of a call that has a stream's slot, and gives it a turn to leave.
+func (c *call) beginStreamLocked() {
+	x, s := c.x, c.stream
+	if s.hasBegun() || c.returned.Load() {
+		return
+	}
+	s.turn = x.turnLocked()
+	s.turn.Join()
+	s.unwatch = context.AfterFunc(s.turn.Over, c.cancelStream)
+	if !x.nested {
+		s.conn = conns.From(x.request.Context())
+		s.conn.NoteStream()
+	}
+	if !c.policy.HardTimeout {
+		c.clock.due = 0
+		x.response.untimed.Store(x.guard.config.WriteStallTimeout > 0)
+	}
+	if x.upload.incomplete() {
+		x.upload.unwatch()
+		_ = x.control().SetReadDeadline(time.Time{})
+	}
+}
+
+// beginEventsLocked is beginStreamLocked for server-sent events.
+//
+// A client whose stream a stop has ended must come back by a new connection, wherever routing
+// then points. By that time the headers are long gone, and to close unannounced could lose a request.
+// But with that header net/http reads no more of the body, and so would miss the client's hang-up.
+func (c *call) beginEventsLocked() {
+	if c.beginStreamLocked(); c.x.isHTTP1() && !c.x.upload.incomplete() {
+		c.x.response.closing = true
+	}
 }
 
 // cancelStream ends the stream's grace.
@@ -93,13 +99,18 @@ func (c *call) cancelStream() {
 	c.x.logLimit(c.ctx.Parent, c.subject, "cancelled a stream that outlasted its grace: it can watch fxhttp.Draining to say goodbye", "HTTP_STREAM_GRACE")
 }
 
-// isOver says whether the grace has ended. s may be nil.
-func (s *stream) isOver() bool { return s != nil && s.turn.Over.Err() != nil }
+func (s *stream) hasBegun() bool { return s != nil && s.turn != nil }
 
+// isOver says whether the grace has ended. s may be nil.
+func (s *stream) isOver() bool { return s.hasBegun() && s.turn.Over.Err() != nil }
+
+// end undoes beginStreamLocked. s may be nil.
 func (s *stream) end() {
-	s.unwatch()
-	s.turn.Part()
-	s.conn.NoteStreamEnd()
+	if s.hasBegun() {
+		s.unwatch()
+		s.turn.Part()
+		s.conn.NoteStreamEnd()
+	}
 }
 
 // turnLocked returns the request's turn to leave. A handler may ask before it becomes a stream.

@@ -3,6 +3,7 @@ package httpcompat
 import (
 	"bufio"
 	"cmp"
+	"errors"
 	"io"
 	"net/http"
 	"net/http/httptest"
@@ -118,8 +119,8 @@ func TestAMountedChiRouterWorksPastTheTimeoutAndThroughAStop(t *testing.T) {
 				if _, _, err := c.Read(t.Context()); err == nil {
 					t.Errorf("%s WebSocket has more", name)
 				}
-				if _, err := io.ReadAll(feeds[name]); err != nil {
-					t.Errorf("%s event stream was cut: %v", name, err)
+				if _, err := io.ReadAll(feeds[name]); !errors.Is(err, io.ErrUnexpectedEOF) {
+					t.Errorf("%s event stream was stopped short, and its client read %v", name, err)
 				}
 			}
 			close(finish)
