@@ -97,6 +97,7 @@ linters:
             - $gostd
             - go.uber.org/zap
             - github.com/fxgrace/fxgrace/internal/event$
+            - github.com/fxgrace/fxgrace/internal/limiter$
             - github.com/fxgrace/fxgrace/internal/redact$
             - github.com/fxgrace/fxgrace/internal/serve$
             - github.com/fxgrace/fxgrace/internal/usercode$

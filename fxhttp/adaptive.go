@@ -46,10 +46,8 @@ type adaptiveSlot struct {
 
 var adaptiveSlots = sync.Pool{New: func() any { return new(adaptiveSlot) }}
 
-var outcomes = [...]limiter.Outcome{exchange.Answered: limiter.Answered, exchange.ClientLeft: limiter.ClientLeft, exchange.Failed: limiter.Failed}
-
-func (s *adaptiveSlot) Report(o exchange.Outcome) {
-	s.ticket.Done(outcomes[o])
+func (s *adaptiveSlot) Report(o limiter.Outcome) {
+	s.ticket.Done(o)
 	s.recycle()
 }
 

@@ -97,7 +97,7 @@ type slot struct {
 	moved     bool // to the streams' slots
 }
 
-func (*slot) Report(exchange.Outcome) {}
+func (*slot) Report(limiter.Outcome) {}
 
 func (s *slot) BecomeStream() exchange.Admission {
 	if !s.endpoint.Move(&s.admission.streams) {

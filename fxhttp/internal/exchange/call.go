@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/fxhttp/internal/headers"
+	"github.com/fxgrace/fxgrace/internal/limiter"
 	"github.com/fxgrace/fxgrace/internal/usercode"
 )
 
@@ -107,13 +108,13 @@ func (c *call) finish(crash error) {
 	defer c.cleanUp(stream)
 	switch {
 	case expired:
-		c.report(Failed)
+		c.report(limiter.Failed)
 	case c.ctx.Parent.Err() != nil:
-		c.report(ClientLeft)
+		c.report(limiter.ClientLeft)
 	case c.gaveServerError():
-		c.report(Failed)
+		c.report(limiter.Failed)
 	default:
-		c.report(Answered)
+		c.report(limiter.Answered)
 	}
 	stopped := x.cancelledByStop(c.ctx.Parent) || stream.isOver()
 	if crash != nil {
@@ -139,7 +140,7 @@ func (c *call) gaveServerError() bool {
 	return c.status >= http.StatusInternalServerError
 }
 
-func (c *call) report(outcome Outcome) {
+func (c *call) report(outcome limiter.Outcome) {
 	if !c.reported.Swap(true) {
 		c.admission.Report(outcome)
 	}

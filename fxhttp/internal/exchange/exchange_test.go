@@ -14,6 +14,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/fxgrace/fxgrace/internal/limiter"
 	"github.com/fxgrace/fxgrace/internal/serve"
 )
 
@@ -34,8 +35,8 @@ func (a *ticket) note(what string) {
 	a.told = append(a.told, fmt.Sprint(what, "@", time.Since(a.began)))
 }
 
-func (a *ticket) Report(o Outcome) {
-	a.note([]string{Answered: "answered", ClientLeft: "left", Failed: "failed"}[o])
+func (a *ticket) Report(o limiter.Outcome) {
+	a.note([]string{limiter.Answered: "answered", limiter.ClientLeft: "left", limiter.Failed: "failed"}[o])
 }
 func (a *ticket) Release() { a.note("released") }
 

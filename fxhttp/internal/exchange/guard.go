@@ -7,6 +7,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/internal/event"
+	"github.com/fxgrace/fxgrace/internal/limiter"
 	"github.com/fxgrace/fxgrace/internal/serve"
 )
 
@@ -62,21 +63,11 @@ type Policy struct {
 	Stream bool
 }
 
-// Outcome is how a handler's work on a request ended.
-type Outcome int
-
-// The outcomes.
-const (
-	Answered   Outcome = iota // with any other status, a panic, or the beginning of a stream or a download
-	ClientLeft                // before the handler returned
-	Failed                    // by its timeout, or with a 5xx of the handler's
-)
-
 // Admission is what a request holds of the server's limits. Each method is called once, on any goroutine.
 type Admission interface {
 	// Report is called when the handler returns. If it hijacks its connection or begins an
 	// event stream, Report is called then, since how long a stream lasts is no latency.
-	Report(Outcome)
+	Report(limiter.Outcome)
 	// BecomeStream trades the request's slot for a stream's, or returns nil if none is free.
 	// Release is then called on the result instead, and Report still on this one.
 	BecomeStream() Admission

@@ -6,6 +6,7 @@ import (
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxhttp/internal/conns"
+	"github.com/fxgrace/fxgrace/internal/limiter"
 	"github.com/fxgrace/fxgrace/internal/serve"
 )
 
@@ -41,7 +42,7 @@ func (c *call) takeStreamSlot() (err error) {
 		}
 	})
 	if err == nil {
-		c.report(Answered)
+		c.report(limiter.Answered)
 	}
 	if full {
 		c.ctx.Cancel(errInterrupted)

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+
+	"github.com/fxgrace/fxgrace/internal/limiter"
 )
 
 // clock is a call's timeout. exchange.mu guards it once the handler runs.
@@ -74,7 +76,7 @@ func (c *call) onTimer() {
 	if expired {
 		c.timeOut(false)
 	} else if !c.returned.Load() {
-		c.report(Answered) // how long a download lasts is no latency
+		c.report(limiter.Answered) // how long a download lasts is no latency
 	}
 }
 
