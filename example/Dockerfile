@@ -1,4 +1,4 @@
-# Build from the repository's root, since the example's go.mod takes fxgrace from there:
+# Build from the repository's root, since the example's go.mod takes fxgrace and fxops from there:
 #
 #   docker build -f example/Dockerfile -t orders:1 .
 FROM golang:1.26 AS build
@@ -6,6 +6,7 @@ FROM golang:1.26 AS build
 ENV GOWORK=off CGO_ENABLED=0
 WORKDIR /src/example
 COPY go.mod go.sum /src/
+COPY fxops/go.mod fxops/go.sum /src/fxops/
 COPY example/go.mod example/go.sum ./
 RUN go mod download
 COPY . /src/

@@ -6,7 +6,6 @@ import (
 	"reflect"
 	"strings"
 	"time"
-	"unicode"
 
 	"github.com/caarlos0/env/v11"
 )
@@ -21,8 +20,6 @@ type config struct {
 	NATSURL string `env:"NATS_URL"`
 	// RedisURL adds a cache.
 	RedisURL string `env:"REDIS_URL"`
-	// AdminToken turns on the operator's routes, and is their bearer token.
-	AdminToken string `env:"ADMIN_TOKEN"`
 	// RetentionDays is how long an order is kept. Zero is for ever.
 	RetentionDays uint16 `env:"RETENTION_DAYS"`
 	// ReportTime stands for the work that makes a real report slow.
@@ -38,10 +35,6 @@ func newConfig(environ []string) (config, error) {
 	if bad, ok := errors.AsType[env.ParseError](err); ok { // it names the field, and people know the variable
 		field, _ := reflect.TypeFor[config]().FieldByName(bad.Name)
 		return cfg, fmt.Errorf("%s: %w", field.Tag.Get("env"), bad.Err)
-	}
-	// Docker's --env-file keeps quotes, and the token that was meant would then be refused.
-	if strings.ContainsAny(cfg.AdminToken, `"'`) || strings.ContainsFunc(cfg.AdminToken, unicode.IsSpace) {
-		return cfg, errors.New("ADMIN_TOKEN must be one word with no quotes, such as the output of `openssl rand -hex 32`")
 	}
 	return cfg, err
 }

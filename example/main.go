@@ -19,6 +19,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxfatal"
 	"github.com/fxgrace/fxgrace/fxhealth"
 	"github.com/fxgrace/fxgrace/fxhttp"
+	"github.com/fxgrace/fxgrace/fxops"
 	"github.com/fxgrace/fxgrace/fxqueue"
 	"github.com/fxgrace/fxgrace/fxqueue/outbox"
 )
@@ -43,8 +44,8 @@ func main() {
 // service is the whole app but for its logger, so that tests run what main does.
 func service(cfg config) fx.Option {
 	return fx.Options(
-		fxdrain.Module, fxfatal.Module, fxhealth.Module, fxhttp.Module, fxhttp.Admin, fxqueue.Module, outbox.Module,
-		metrics, tracing, imports, caching(cfg), embeddedBroker(cfg), operatorRoutes(cfg),
+		fxdrain.Module, fxfatal.Module, fxhealth.Module, fxhttp.Module, fxqueue.Module, outbox.Module, fxops.Module,
+		tracing, imports, caching(cfg), embeddedBroker(cfg),
 		fx.Supply(cfg),
 		fx.Provide(
 			openDatabase,

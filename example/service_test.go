@@ -291,14 +291,14 @@ func TestBadURLsAreNamedAndNotQuoted(t *testing.T) {
 func TestBadSettingsAreNamed(t *testing.T) {
 	t.Parallel()
 	for _, setting := range []string{
-		"RETENTION_DAYS=90d", "RETENTION_DAYS=-1", "RETENTION_DAYS=99999999", "REPORT_TIME=2", `ADMIN_TOKEN="hunter2"`, "ADMIN_TOKEN=Bearer hunter2",
+		"RETENTION_DAYS=90d", "RETENTION_DAYS=-1", "RETENTION_DAYS=99999999", "REPORT_TIME=2",
 	} {
 		name, _, _ := strings.Cut(setting, "=")
-		if _, err := newConfig([]string{setting}); !strings.HasPrefix(fmt.Sprint(err), name) || strings.Contains(fmt.Sprint(err), "hunter2") {
+		if _, err := newConfig([]string{setting}); !strings.HasPrefix(fmt.Sprint(err), name) {
 			t.Errorf("%s: %v", setting, err)
 		}
 	}
-	if cfg, err := newConfig([]string{"ADMIN_TOKEN=aGk+/w==\n", "RETENTION_DAYS= 90"}); err != nil || cfg.AdminToken != "aGk+/w==" || cfg.RetentionDays != 90 {
+	if cfg, err := newConfig([]string{"REDIS_URL=redis://cache\n", "RETENTION_DAYS= 90"}); err != nil || cfg.RedisURL != "redis://cache" || cfg.RetentionDays != 90 {
 		t.Errorf("got %+v, %v", cfg, err)
 	}
 }
