@@ -30,6 +30,8 @@ require (
 	github.com/nats-io/nkeys v0.4.17 // indirect
 	github.com/nats-io/nuid v1.0.1 // indirect
 	github.com/ncruces/go-strftime v1.1.0 // indirect
+	github.com/prometheus/otlptranslator v1.0.0 // indirect
+	github.com/prometheus/procfs v0.15.1 // indirect
 	github.com/remyoudompheng/bigfft v0.0.0-20230129092748-24d4a6f8daec // indirect
 	golang.org/x/net v0.62.0 // indirect
 	golang.org/x/sync v0.24.0 // indirect
@@ -46,6 +48,7 @@ require (
 	github.com/cespare/xxhash/v2 v2.3.0 // indirect
 	github.com/fxgrace/fxgrace v0.0.0
 	github.com/fxgrace/fxgrace/fxgrpc v0.0.0
+	github.com/fxgrace/fxgrace/fxops v0.0.0
 	github.com/go-logr/logr v1.4.4 // indirect
 	github.com/go-logr/stdr v1.2.2 // indirect
 	github.com/google/go-tpm v0.9.8 // indirect
@@ -68,3 +71,5 @@ require (
 replace github.com/fxgrace/fxgrace => ../..
 
 replace github.com/fxgrace/fxgrace/fxgrpc => ../../fxgrpc
+
+replace github.com/fxgrace/fxgrace/fxops => ../../fxops

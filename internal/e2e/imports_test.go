@@ -11,6 +11,7 @@ func TestWhatTheModulesLink(t *testing.T) {
 	t.Parallel()
 	for pkgs, banned := range map[string][]string{
 		"fxdrain fxfatal fxhealth fxhttp": {"nats-io", "database/sql"},
+		"fxops":                           {"nats-io", "expvar", "net/http/pprof"},
 		"fxqueue fxqueue/outbox":          {"nats-server", "pgx", "sqlite", "otel/sdk"},
 	} {
 		cmd := exec.CommandContext(t.Context(), "go", strings.Fields("list -deps ./"+strings.ReplaceAll(pkgs, " ", " ./"))...)

@@ -15,6 +15,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxgrpc"
 	"github.com/fxgrace/fxgrace/fxhealth"
 	"github.com/fxgrace/fxgrace/fxhttp"
+	"github.com/fxgrace/fxgrace/fxops"
 	"github.com/fxgrace/fxgrace/fxqueue"
 	"github.com/fxgrace/fxgrace/fxqueue/outbox"
 )
@@ -50,12 +51,13 @@ func TestTheTableOfOptionsIsTrue(t *testing.T) {
 		Health fxhealth.Options
 		HTTP   fxhttp.Options
 		Admin  fxhttp.AdminOptions
+		Ops    fxops.Options
 		GRPC   fxgrpc.Options
 		Queue  fxqueue.Options
 		Outbox outbox.Options
 	}
 	// The app is built and not started, so it opens no port and dials no broker.
-	if err := fx.New(fx.NopLogger, fxdrain.Module, fxfatal.Module, fxhealth.Module, fxhttp.Module, fxhttp.Admin, fxgrpc.Module, fxqueue.Module,
+	if err := fx.New(fx.NopLogger, fxdrain.Module, fxfatal.Module, fxhealth.Module, fxhttp.Module, fxops.Module, fxgrpc.Module, fxqueue.Module,
 		outbox.Module, fx.Supply(new(sql.DB)), fx.Populate(&all)).Err(); err != nil {
 		t.Fatal(err)
 	}

@@ -29,7 +29,7 @@ var known = strings.Fields(`
 	go.opentelemetry.io/otel/metric go.uber.org/fx go.uber.org/fx/fxevent go.uber.org/fx/fxtest go.uber.org/zap
 	github.com/fxgrace/fxgrace/fxdrain github.com/fxgrace/fxgrace/fxdrain/draintest
 	github.com/fxgrace/fxgrace/fxfatal github.com/fxgrace/fxgrace/fxhealth github.com/fxgrace/fxgrace/fxhealth/sqlcheck github.com/fxgrace/fxgrace/fxhttp
-	github.com/fxgrace/fxgrace/fxqueue github.com/fxgrace/fxgrace/fxqueue/queuetest`)
+	github.com/fxgrace/fxgrace/fxops github.com/fxgrace/fxgrace/fxqueue github.com/fxgrace/fxgrace/fxqueue/queuetest`)
 
 // pages returns each page's text by its path.
 func pages(t *testing.T) map[string]string {
