@@ -6,6 +6,9 @@
 // each service on the [Server] in an fx.Invoke, as you would on a *grpc.Server.
 // [Options] takes your credentials, interceptors and other server options.
 //
+// A grpc.StreamInterceptor among the ServerOptions runs outside the limits and the panic
+// recovery, and the start warns of it. Use [Options.StreamInterceptors].
+//
 // # Health
 //
 // The standard health service is always served, outside the limits and the
@@ -28,6 +31,13 @@
 // stays open until clients stop coming back. Streams are cancelled after a grace. Unary calls
 // and uploads run undisturbed until the work deadline, when their contexts are cancelled with the
 // cause [fxdrain.ErrDeadline].
+//
+// A client that has not received its response by the work deadline fails the stop. Two kinds
+// of client do not, and get Unavailable once half of that time has passed: one that has sent
+// nothing of its request for 5 s, and one that has read nothing of a stream for 5 s. An upload is cancelled
+// after its grace if its handler has waited 5 s for a message. A frozen client holds the stop
+// for about 7 s, mostly while grpc-go waits for it to see the GOAWAY. curl 7.88.1 does not
+// show a stream's last message or its status if they arrive together with a GOAWAY.
 //
 // # Inside
 //

@@ -19,6 +19,10 @@
 // without its dependency: a required one takes every replica out at once.
 // For a database use package sqlcheck, which does not take a busy pool for an outage.
 //
+// The start waits up to a second for the first run of the required checks, so that a healthy
+// app is ready as soon as it has started. A check whose run hangs goes down when its last
+// pass is MaxAge old. Checks stop when draining begins, and the probe shows their last state.
+//
 // [Probes.Watch] tells code when a check goes up or down, and [Probes.Recheck]
 // whether it passes this moment.
 //

@@ -8,11 +8,23 @@
 // With fxhealth.Module, an outage or a missing consumer or right fails the
 // readiness check "nats". Workers that all hang stop the app.
 //
+// A silent link is replaced within 30 s, and a server in lame-duck mode is left once the
+// open pulls have ended. Refused credentials fail the start at once. If the connection is
+// closed for good, the app stops with a non-zero exit. A call that the NATS user may not
+// make fails with an error that matches nats.ErrPermissionViolation, and a right that is
+// granted later is picked up within a minute. Errors and logs name a broker only by its
+// host and port.
+//
 // # Streams
 //
 // Use a stream that exists, or declare it with [AsStream] to have it made when
 // it is missing. Settings on the server are never changed unless you set Update.
 // Messages that the stream's limits remove unhandled are logged and counted.
+//
+// Consumers start after the app's other OnStart hooks. A durable that would miss what those
+// hooks publish, on an interest stream or with DeliverNew, is made before them. Update never
+// changes where a durable started. A durable with priority groups is pulled in its first
+// group, and a pinned one is unpinned when its consumer stops or pauses.
 //
 // # Consuming
 //
@@ -20,6 +32,10 @@
 // nil, and may take as long as its timeout allows, whatever the server's AckWait.
 // Make handlers idempotent: a crash between the work and the ack repeats it.
 // [AsConsumers] provides several at once.
+//
+// With one worker on one replica, messages that succeed at once are handled in stream order,
+// also across a pause or a restart of the app. A retry, a broken link, a crash or a restart
+// of the server can reorder them. Only a MaxAckPending of 1 keeps the order through those.
 //
 // Name the checks that a handler depends on in Consumer.Needs. While one fails,
 // the consumer pauses and its messages keep their attempts. [Client.Pause] does
@@ -30,6 +46,9 @@
 //
 // [AsMiddleware] wraps every handler. With a trace.TracerProvider in the graph, a
 // trace follows a message from its publisher to its handler.
+// Spans have the attributes messaging.system, .operation.name, .operation.type, .destination.name,
+// .destination.template, .consumer.group.name, .message.id and .message.body.size. A publish with
+// no span in its context continues the trace in [Outgoing.Header], if there is one.
 //
 // # Failing
 //
@@ -62,6 +81,10 @@
 // depends on it, once the server has confirmed every ack and publish. After a
 // broken link or an election, the stop asks the server whether messages were lost on
 // their way. Anything unfinished, unconfirmed or stranded makes the exit non-zero.
+//
+// The server does not say which replica holds a message, and nats.go tells only the size
+// of what it has buffered. So a stop can fail with nothing lost: if the broker stays away,
+// or if other replicas were taking messages while an older message waited for a retry.
 //
 // # Testing
 //

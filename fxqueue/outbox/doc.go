@@ -29,6 +29,10 @@
 // The relay is one of fxdrain's Resources: it runs until every request, message and worker
 // has ended. Its OnStop hook then waits for the backlog to go, and for both goroutines.
 //
+// A replica that freezes loses its turn on PostgreSQL after 10 s. An event is set aside if its
+// stream is silent for 3 s, so each newly silent subject delays one batch by that long. Once the
+// table exists, the relay needs only SELECT, INSERT, UPDATE and DELETE on it.
+//
 // # What it does not do
 //
 // An event is deleted after it is published, so a fault between the two publishes it again.

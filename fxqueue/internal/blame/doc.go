@@ -41,6 +41,11 @@
 // A suspect waits until the process has shown that it can stay up without it. A
 // process that is killed again and again for other reasons never gets that far.
 //
+// That probation is 15 s, or half of AckWait if that is less, and grows to at most 5 minutes
+// while crashes go on. To run alone, a suspect waits up to 10 s for the running handlers, and
+// keeps new ones out for up to 30 s. They are then left in peace for nine times as long. A
+// SIGKILL that comes after a stop has begun does not count as a crash.
+//
 // # What it does not do
 //
 // The package does no I/O, reads no clock and starts no goroutine. Callers pass

@@ -15,7 +15,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxqueue/internal/broker"
 )
 
-// A checkpoint is stored as it is, with these headers. docs/queue.md describes the format.
+// A checkpoint is stored as it is, with these headers. The package's comment describes the format.
 const (
 	headerFormat   = "Fxgrace-Format"
 	headerDelivery = "Fxgrace-Delivery"

@@ -11,7 +11,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxqueue/internal/blame"
 )
 
-// recordFormat is the version of the stored record, which docs/retries.md describes.
+// recordFormat is the version of the stored record, which the package's comment describes.
 //
 // Replicas of different versions share records, and one that meets another format
 // takes every delivery for a failure. So what has been added since the first

@@ -15,6 +15,14 @@
 // only under a claim, a lease that is kept in the history's stream. Without that
 // stream, only the calls within one process exclude each other.
 //
+// A claim lasts 30 s unless it is renewed. If its replica dies after the handler has
+// succeeded, the letter can therefore run a second time. A discard sees only the replays of
+// its own process. notes.go has the stored format of a claim.
+//
+// A message that was copied twice can leave spare parts, which are listed as an incomplete
+// letter. A bulk replay removes them once the whole letter has succeeded. Any other incomplete
+// letter stays until it is discarded, since nothing shows whether its message was handled.
+//
 // # Locks and goroutines
 //
 // One lock guards the census of [Store.Count], and one the counts of each bulk
