@@ -42,7 +42,8 @@ func (p programs) seesRefusedStreams(t *testing.T) {
 	} {
 		t.Run(strings.Join(flags, " "), func(t *testing.T) {
 			t.Parallel()
-			rep := p.json(t, 1, slices.Concat([]string{"-lag", "100ms", "-rtt", "50ms"}, flags, []string{p.plain, "sleep"})...)
+			// The pauses spread the clients. In step, on a busy machine, all could read the GOAWAY along with a response.
+			rep := p.json(t, 1, slices.Concat([]string{"-lag", "100ms", "-rtt", "200ms", "-think", "200ms"}, flags, []string{p.plain, "sleep"})...)
 			if !slices.Equal(rep.checks("fail"), []string{"requests"}) || rep.Failures["refused_stream"] == 0 {
 				t.Error("want only the requests to fail, by refused streams")
 			}
