@@ -64,15 +64,6 @@ func TestAStallOfAllReplicasIsNamedAndLeavesThemReady(t *testing.T) {
 	a.wantLoggedOnce("stalled")
 }
 
-func TestADurablePausedOnTheServerShowsAsStalled(t *testing.T) {
-	s, b := setup(t)
-	b.needsVersion(2, 11)
-	must(b.CreateConsumer(t.Context(), "ORDERS", jetstream.ConsumerConfig{Durable: "billing", PauseUntil: new(time.Now().Add(time.Hour))}))
-	if status := start(t, s.URL(), consume(billing(succeed))).awaitState(fxqueue.StateStalled); !strings.Contains(status.Reason, "paused on the server") {
-		t.Errorf("%+v", status)
-	}
-}
-
 func hangInATest(g *gate) handler {
 	return func(ctx context.Context, m *fxqueue.Message) error { return g.then(succeed)(ctx, m) }
 }

@@ -38,6 +38,8 @@ func observe(meter metric.Meter, c *Client) error {
 		lag     = keep(meter.Int64ObservableGauge("fxgrace.queue.consumer.lag", about("Messages that the server has yet to deliver to any replica."), unit))
 		pending = keep(meter.Int64ObservableGauge("fxgrace.queue.consumer.pending_acks",
 			about("Messages that are delivered and not acked, on all replicas, including those that wait for a retry."), unit))
+		age = keep(meter.Int64ObservableGauge("fxgrace.queue.consumer.oldest_age",
+			about("Time since the stream stored the oldest message that is not acked. Take the highest of the replicas."), metric.WithUnit("s")))
 		stored = keep(meter.Int64ObservableGauge("fxgrace.queue.dead_letters.stored",
 			about("Dead letters in their stream."), unit))
 	)
@@ -73,6 +75,7 @@ func observe(meter metric.Meter, c *Client) error {
 			if now.State != StateStarting && now.State != StateDisabled { // which have not heard from the server
 				o.ObserveInt64(lag, int64(now.Lag), labels)
 				o.ObserveInt64(pending, int64(now.PendingAcks), labels)
+				o.ObserveInt64(age, int64(now.OldestAge.Seconds()), labels)
 			}
 			if letterCounts != nil {
 				o.ObserveInt64(stored, int64(letterCounts[placeOf(d)]), labels)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"net/http"
 	"net/url"
 	"slices"
@@ -27,6 +28,11 @@ import (
 //	DELETE /queue/dead-letters/{id}
 //	POST   /queue/dead-letters/{id}/replay
 //
+// A pause is made on the server, so that it holds for all replicas and through
+// their restarts, until any of them is asked to resume. The answer then has "scope":
+// "all". If the server is older than 2.11, refuses or is away, the route falls back on
+// [Client.Pause], and answers "scope": "replica" with a "note" that says why.
+//
 // It has no authentication of its own. Whoever reaches it can read messages,
 // delete them and stop consumers, so wrap it in yours and keep it off the public port.
 func (c *Client) Handler() http.Handler {
@@ -38,8 +44,8 @@ func (c *Client) Handler() http.Handler {
 		routes = append(routes, object{"route": pattern, "parameters": append([]string{}, parameters...)})
 	}
 	handle("GET /queue/consumers", o.listConsumers)
-	handle("POST /queue/consumers/{stream}/{name}/pause", o.steer(c.Pause))
-	handle("POST /queue/consumers/{stream}/{name}/resume", o.steer(c.Resume))
+	handle("POST /queue/consumers/{stream}/{name}/pause", o.steer(true))
+	handle("POST /queue/consumers/{stream}/{name}/resume", o.steer(false))
 	handle("GET /queue/dead-letters", o.listLetters, "stream", "consumer", "state", "limit", "after")
 	handle("DELETE /queue/dead-letters", o.discardLetters, "stream", "consumer", "state")
 	handle("POST /queue/dead-letters/replay", o.replayLetters, "stream", "consumer")
@@ -133,17 +139,29 @@ func (o operator) listConsumers(*http.Request, url.Values) (object, error) {
 }
 
 // steer makes the route that pauses or resumes a consumer.
-func (o operator) steer(change func(stream, name string) error) routeFunc {
+func (o operator) steer(pause bool) routeFunc {
 	return func(r *http.Request, _ url.Values) (object, error) {
-		stream, name := r.PathValue("stream"), r.PathValue("name")
-		d, err := o.client.durableByArguments(stream, name)
+		c := o.client
+		d, err := c.durableByArguments(r.PathValue("stream"), r.PathValue("name"))
 		if err != nil {
 			return nil, err
 		}
-		if err := change(stream, name); err != nil {
-			return nil, err
+		serverErr := c.setServerPause(r.Context(), d, pause)
+		if !pause {
+			c.setPause(d, "")
+		} else if serverErr != nil {
+			c.setPause(d, pausedByRequest)
 		}
-		return consumerObject(o.client.statusOf(d)), nil
+		body := consumerObject(c.statusOf(d))
+		switch {
+		case serverErr == nil:
+			body["scope"] = "all"
+		case !pause && pausedOnServer(d):
+			return body, fmt.Errorf("the consumer stays paused on the server: %w", serverErr)
+		default:
+			body["scope"], body["note"] = "replica", "this reached only one replica, and a restart ends its pause: "+redact.Error(serverErr).Error()
+		}
+		return body, nil
 	}
 }
 

@@ -5,7 +5,7 @@ import "unicode/utf8"
 // The objects that the operator's routes answer with. Scripts depend on these names.
 
 func consumerObject(s ConsumerStatus) object {
-	o := object{"stream": s.Stream, "name": s.Name, "state": s.State, "lag": s.Lag, "pendingAcks": s.PendingAcks}
+	o := object{"stream": s.Stream, "name": s.Name, "state": s.State, "lag": s.Lag, "pendingAcks": s.PendingAcks, "oldestAgeSeconds": s.OldestAge.Seconds()}
 	if s.Reason != "" {
 		o["reason"] = s.Reason
 	}

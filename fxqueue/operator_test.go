@@ -22,15 +22,15 @@ import (
 
 // answer has the fields of every route's response.
 type answer struct {
-	Error, Next, ID, State, Subject, Reason, Note, Route string
-	Letters, Consumers, Routes                           []answer
-	Attempts, Lag                                        int
-	Replayed, Failed, Incomplete, Discarded              int
-	Time, Published                                      time.Time
-	Data                                                 *string
-	DataBase64, SubjectBase64                            []byte
-	Headers                                              map[string][]string
-	HeadersBase64                                        map[string][][]byte
+	Error, Next, ID, State, Subject, Reason, Note, Route, Scope string
+	Letters, Consumers, Routes                                  []answer
+	Attempts, Lag, OldestAgeSeconds                             int
+	Replayed, Failed, Incomplete, Discarded                     int
+	Time, Published                                             time.Time
+	Data                                                        *string
+	DataBase64, SubjectBase64                                   []byte
+	Headers                                                     map[string][]string
+	HeadersBase64                                               map[string][][]byte
 }
 
 // console calls the operator's routes over HTTP.
@@ -203,21 +203,6 @@ func TestTheRoutesListThemselvesAndPointOutAMistypedFilter(t *testing.T) {
 			t.Errorf("%q drew the note %q", query, got)
 		}
 	}
-}
-
-func TestAnOperatorPausesAndResumesAConsumer(t *testing.T) {
-	s, b := setup(t)
-	var l ledger
-	c := start(t, s.URL(), consume(billing(l.handle))).console()
-	c.call("POST /consumers/ORDERS/billing/pause", 200)
-	if got := c.call("GET /consumers", 200).Consumers; len(got) != 1 || got[0].State != "paused" || got[0].Reason == "" {
-		t.Errorf("the consumers are %+v", got)
-	}
-	b.send(3)
-	if got := c.call("POST /consumers/ORDERS/billing/resume", 200); got.State != "consuming" {
-		t.Errorf("after resume it is %+v", got)
-	}
-	l.wantOnce(t, b)
 }
 
 func TestTheRoutesWorkBeforeThereIsAStreamAndNameAMissingRight(t *testing.T) {

@@ -39,7 +39,7 @@ func TestTheDocumentedRightsAreEnoughAndAllUsed(t *testing.T) {
 	// A listener counts as a responder, so the subjects of streams are left to their effects.
 	used := map[string]*atomic.Bool{}
 	for _, match := range regexp.MustCompile(`"(\$JS\.\S+)"`).FindAllStringSubmatch(config, -1) {
-		if right := match[1]; canPin || !strings.Contains(right, "UNPIN") {
+		if right := match[1]; canPin || !strings.Contains(right, "UNPIN") && !strings.Contains(right, "PAUSE") {
 			seen := new(atomic.Bool)
 			used[right] = seen
 			must(admin.Subscribe(right, func(*nats.Msg) { seen.Store(true) }))
@@ -71,12 +71,15 @@ func TestTheDocumentedRightsAreEnoughAndAllUsed(t *testing.T) {
 	first.awaitLog("will be retried")
 	first.stop()
 
-	a := start(t, url, options(v.count), timers(awaitAnswers), declare(stream), consume(c), subscribe(quotes(succeed)))
+	a := start(t, url, options(v.count), timers(awaitAnswers), declare(stream), consume(c), subscribe(quotes(succeed)), paused("ORDERS", "billing"))
+	testkit.Until(t, "the backlog is dated", used["$JS.API.STREAM.MSG.GET.ORDERS"].Load)
+	ok(a.client.Resume("ORDERS", "billing"))
 	_, err := a.client.Publish(t.Context(), fxqueue.Outgoing{Subject: "orders.other"})
 	wantError(t, err, "no stream takes this subject")
 	must(admin.Request("quotes.tea", nil, testkit.Patience))
 	a.awaitLog("is now a dead letter")
 	ok(a.client.DeadLetters().Replay(t.Context(), a.letters("")[0].ID))
+	a.console().call("POST /consumers/ORDERS/billing/pause", 200)
 	a.stop()
 
 	for right, seen := range used {

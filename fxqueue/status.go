@@ -1,13 +1,17 @@
 package fxqueue
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"go.uber.org/zap"
 
+	"github.com/fxgrace/fxgrace/fxqueue/internal/broker"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/consume"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/pull"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/wait"
 	"github.com/fxgrace/fxgrace/internal/event"
 	"github.com/fxgrace/fxgrace/internal/redact"
 )
@@ -24,7 +28,7 @@ const (
 	StateStarting ConsumerState = "starting"
 	// StateConsuming means that the consumer takes messages as they come.
 	StateConsuming ConsumerState = "consuming"
-	// StatePaused follows [Client.Pause], or a check in Consumer.Needs that is not up.
+	// StatePaused follows [Client.Pause], a pause on the server, or a check in Consumer.Needs that is not up.
 	StatePaused ConsumerState = "paused"
 	// StateStalled means that the server holds messages back from all replicas. The app stays ready.
 	StateStalled ConsumerState = "stalled"
@@ -53,6 +57,9 @@ type ConsumerStatus struct {
 	// included. Both cover all replicas, and are normally at most five seconds old.
 	Lag         uint64
 	PendingAcks int
+	// OldestAge is how long ago the stream stored the oldest of those messages, in whole
+	// seconds, or zero. It can be too low if that message went to another replica.
+	OldestAge time.Duration
 }
 
 // Consumers describes the app's consumers, in order of stream and name. It does not wait for the broker.
@@ -67,23 +74,49 @@ func (c *Client) Consumers() []ConsumerStatus {
 // Pause has a consumer on this replica start no more handlers, until
 // [Client.Resume]. Running handlers finish, and buffered messages go back to the
 // stream. Pause does not wait for either. It may be called before the start, from
-// an OnStart hook.
+// an OnStart hook. The route of [Client.Handler] pauses all replicas instead.
 func (c *Client) Pause(stream, name string) error {
-	return c.setPause(stream, name, "paused by request")
+	return c.setPauseByName(stream, name, pausedByRequest)
 }
 
-// Resume undoes [Client.Pause]. The consumer still waits for its Needs.
-func (c *Client) Resume(stream, name string) error { return c.setPause(stream, name, "") }
+const pausedByRequest = "paused by request"
 
-func (c *Client) setPause(stream, name, reason string) error {
+// Resume undoes [Client.Pause]. The consumer still waits for its Needs, and for
+// the end of a pause on the server.
+func (c *Client) Resume(stream, name string) error { return c.setPauseByName(stream, name, "") }
+
+func (c *Client) setPauseByName(stream, name, reason string) error {
 	d, err := c.durable(stream, name)
 	if err != nil {
 		return fmt.Errorf("fxqueue: %w", err)
 	}
+	c.setPause(d, reason)
+	return nil
+}
+
+// setPause pauses a consumer on this replica, or with no reason resumes it.
+func (c *Client) setPause(d *consume.Durable, reason string) {
 	if d.Feed.Pause(pull.PausedByRequest, reason) {
-		c.log.Info("the consumer was paused or resumed by request", zap.String("stream", stream), zap.String("consumer", name), zap.Bool("paused", reason != ""))
+		c.log.Info("the consumer was paused or resumed by request", zap.String("stream", d.Stream), zap.String("consumer", d.Name), zap.Bool("paused", reason != ""))
+	}
+}
+
+// setServerPause pauses or resumes a durable for all replicas, and waits for this one to see that.
+func (c *Client) setServerPause(ctx context.Context, d *consume.Durable, paused bool) error {
+	ctx, cancel := context.WithTimeout(ctx, c.options.PublishTimeout)
+	defer cancel()
+	if err := c.link.API(broker.Policy{RetryFor: c.options.PublishTimeout, Insist: true}).SetPaused(ctx, d.Stream, d.Name, paused); err != nil {
+		return err
+	}
+	// A cluster answers before it has applied the change. A feed that is not open makes no looks.
+	for d.Stats().Opened && wait.For(ctx, d.Feed.Look()) && pausedOnServer(d) != paused {
 	}
 	return nil
+}
+
+func pausedOnServer(d *consume.Durable) bool {
+	info := d.Feed.Info()
+	return info != nil && info.Paused
 }
 
 // durable finds one of the app's consumers.
@@ -99,7 +132,7 @@ func (c *Client) durable(stream, name string) (*consume.Durable, error) {
 // statusOf picks the one state that an operator most needs to know, since several can hold at once.
 func (c *Client) statusOf(d *consume.Durable) ConsumerStatus {
 	stats := d.Stats()
-	s := ConsumerStatus{Stream: d.Stream, Name: d.Name, State: StateConsuming, Lag: stats.Lag, PendingAcks: stats.PendingAcks}
+	s := ConsumerStatus{Stream: d.Stream, Name: d.Name, State: StateConsuming, Lag: stats.Lag, PendingAcks: stats.PendingAcks, OldestAge: stats.OldestAge}
 	switch {
 	case c.options.DisableConsumers:
 		s.State = StateDisabled

@@ -93,7 +93,7 @@ func (o *onCall) lagIsGrowing() {
 	var order string
 	testkit.Until(o.t, "the lag shows", func() bool {
 		order = place(o.t, o.replica) // the first may still meet an open pull
-		return regexp.MustCompile(`"lag":[1-9].*"paused by request"`).MatchString(o.run(consumers))
+		return regexp.MustCompile(`"lag":[1-9].*"paused by request`).MatchString(o.run(consumers))
 	})
 	o.sees("op -X POST $ADMIN/queue/consumers/ORDERS/store/resume", `"consuming".*200`)
 	testkit.Until(o.t, "the order is stored", func() bool { return strings.HasPrefix(get(o.replica.api+order), "200") })

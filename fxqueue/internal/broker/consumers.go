@@ -6,6 +6,7 @@ import (
 	"errors"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
 )
@@ -53,6 +54,21 @@ func AckPendingLimit(err error) (limit int, exceeded bool) {
 func (a API) Unpin(ctx context.Context, stream, name, group string) error {
 	body, _ := json.Marshal(map[string]string{"group": group}) // strings always encode
 	_, err := a.raw(ctx, "CONSUMER.UNPIN."+stream+"."+name, body)
+	return err
+}
+
+// SetPaused pauses a durable for all its clients, until it is resumed.
+func (a API) SetPaused(ctx context.Context, stream, name string, paused bool) error {
+	// An older server would leave the call unanswered.
+	if strings.HasPrefix(a.link.Conn().ConnectedServerVersion(), "2.10.") {
+		return errors.New("nats-server can pause a consumer only from 2.11")
+	}
+	_, err := call(ctx, a, func(ctx context.Context) (*jetstream.ConsumerPauseResponse, error) {
+		if paused {
+			return a.link.js.PauseConsumer(ctx, stream, name, time.Now().AddDate(100, 0, 0)) // the server knows no pause without an end
+		}
+		return a.link.js.ResumeConsumer(ctx, stream, name)
+	}, apiSubject("CONSUMER.PAUSE", stream, name))
 	return err
 }
 

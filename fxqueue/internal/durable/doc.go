@@ -24,5 +24,5 @@
 //
 // Open and then Look are called by one goroutine at a time, and [Durable.WatchStream]
 // by another. The server's advisories arrive on a goroutine of nats.go. They share
-// only atomic values, so the package has no lock, and it starts no goroutine.
+// atomic values and the timeline, which has the package's one lock. It starts no goroutine.
 package durable

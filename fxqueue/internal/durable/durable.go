@@ -21,11 +21,12 @@ type Durable struct {
 	config Config
 	spec   Spec
 
-	state   atomic.Pointer[State]
-	stream  atomic.Pointer[jetstream.StreamConfig] // nil unless we may look at the stream
-	lost    atomic.Int64
-	monitor monitor
-	removal removal
+	state    atomic.Pointer[State]
+	stream   atomic.Pointer[jetstream.StreamConfig] // nil unless we may look at the stream
+	lost     atomic.Int64
+	monitor  monitor
+	removal  removal
+	timeline timeline
 
 	// Only Open, and then Look, use these.
 	last         *jetstream.ConsumerInfo // the latest sight of a durable, kept when that is deleted
@@ -38,6 +39,8 @@ type State struct {
 	Info  *jetstream.ConsumerInfo // nil while the durable is missing
 	Terms *Terms                  // nil until it has been found once
 	Fault error                   // why it cannot be consumed, unless that will pass
+	// Age is that of the oldest message which is not acked, in whole seconds, or zero.
+	Age time.Duration
 }
 
 // New returns a Durable that has not yet spoken to the server.
@@ -96,7 +99,7 @@ func (d *Durable) Open(ctx context.Context) error {
 		return err
 	}
 	d.last = info
-	d.state.Store(&State{Info: info, Terms: NewTerms(d.spec, info.Config)})
+	d.state.Store(&State{Info: info, Terms: NewTerms(d.spec, info.Config), Age: d.timeline.age(info)})
 	if stream != nil {
 		auditStream(d.config.Log, stream.Config, info.Config)
 		d.removal.open(stream, found)
@@ -118,9 +121,13 @@ func (d *Durable) Look(ctx context.Context) (deletedBefore uint64) {
 		if replaces(info, d.last) {
 			deletedBefore = uint64(info.Created.UnixNano())
 			d.logDeletion()
+			d.timeline.clear() // its stream may be new too
 		}
 		d.last, d.deleted, d.missingSince = info, false, time.Time{}
-		state = State{Info: info, Terms: NewTerms(d.spec, info.Config), Fault: refuseUnsafe(d.spec, info.Config)}
+		state.Info, state.Terms, state.Fault = info, NewTerms(d.spec, info.Config), refuseUnsafe(d.spec, info.Config)
+		if Led(info) {
+			state.Age = d.timeline.age(info)
+		}
 	case d.missingSince.IsZero():
 		state.Fault = broker.Explain(err)
 	default:

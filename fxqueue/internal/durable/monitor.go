@@ -87,8 +87,6 @@ func (m *monitor) findStall(info *jetstream.ConsumerInfo, stream *jetstream.Stre
 	switch spec, filter := m.config.Spec, subject.FilterOf(info.Config); {
 	case !spec.leavesFilterOpen() && !filter.Within(stream).Covers(spec.Filter()):
 		return fmt.Sprintf("the durable's filter has been changed to %q, which leaves out subjects of this app: unless this is a rollout, give each app its own Consumer.Name", filter)
-	case info.Paused:
-		return "the durable is paused on the server: resume it there"
 	case !m.fullSince.IsZero() && time.Since(m.fullSince) >= m.config.Timers.Stalled && (starved || m.stall.Load() != nil):
 		return fmt.Sprintf("all %d places of MaxAckPending are taken by messages that wait for a retry or are with another replica: "+
 			"mend what fails or, unless the limit is there to keep order, raise it on the server or with Consumer.Update", limit)

@@ -101,8 +101,10 @@ func (r *removal) listen() {
 }
 
 // WatchStream follows Open. It logs and counts what the stream removes unhandled, until ctx ends.
+// It also dates the backlog that Open found.
 func (d *Durable) WatchStream(ctx context.Context) {
-	for again := true; again; again = wait.Sleep(ctx, d.config.Timers.Watch) {
+	for again, dated := true, false; again; again = wait.Sleep(ctx, d.config.Timers.Watch) {
+		dated = dated || d.dateBacklog(ctx)
 		var undelivered int64
 		if stream, err := d.lookAtStream(ctx); err == nil && hasLimits(stream.Config) {
 			d.removal.listen()

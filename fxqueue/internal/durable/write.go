@@ -24,6 +24,7 @@ func (d *Durable) create(ctx context.Context, api broker.API) (*jetstream.Consum
 	}
 	config := d.spec.Config
 	if d.last != nil {
+		config.PauseUntil = d.last.Config.PauseUntil
 		// Without the right to look, we cannot know that the old position means anything.
 		if stream, err := streamInfo(ctx, api, d.spec.Stream); err == nil {
 			config = resume(config, d.last, stream)

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/fxqueue/internal/broker"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/durable"
@@ -126,8 +127,18 @@ func (f *Feed) look(ctx context.Context) {
 	f.report()
 }
 
-// report has the durable log what is new.
+// report follows each look. It adopts the server's pause, so that the buffer
+// goes back too, and has the durable log what is new.
 func (f *Feed) report() {
+	if info := f.Info(); info != nil {
+		var reason string
+		if info.Paused {
+			reason = "paused by request, for all replicas"
+		}
+		if f.pauses.set(pausedOnServer, reason) {
+			f.config.Log.Info("the consumer was paused or resumed on the server", zap.Bool("paused", info.Paused))
+		}
+	}
 	s := f.Status()
 	f.durable.Report(s.Fault, f.ledger.Backlog().Busy() == 0 && s.Paused == "")
 }
@@ -230,6 +241,8 @@ type Status struct {
 	// Lag and PendingAcks are the server's counts at the last look, for all replicas.
 	Lag         uint64
 	PendingAcks int
+	// OldestAge is that of the oldest of those messages, at the same look.
+	OldestAge time.Duration
 	// Lost counts the messages that the durable has missed for good, as far as this replica has seen.
 	Lost int64
 }
@@ -239,7 +252,7 @@ func (f *Feed) Status() Status {
 	info, lookFault := f.binding.state()
 	s := Status{
 		Opened: f.binding.terms() != nil, Fault: cmp.Or(f.acks.denial(), lookFault, f.source.pullFault()),
-		Paused: f.pauses.reason(), Stalled: f.durable.Stall(), Lost: f.durable.Lost(),
+		Paused: f.pauses.reason(), Stalled: f.durable.Stall(), Lost: f.durable.Lost(), OldestAge: f.durable.State().Age,
 	}
 	if info != nil {
 		s.Lag, s.PendingAcks = info.NumPending, info.NumAckPending

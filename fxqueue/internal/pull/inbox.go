@@ -72,6 +72,7 @@ func (in *inbox) accept(msg *nats.Msg) {
 		in.refuseForeign(m)
 	case !in.ledger.Repeat(arrival):
 		in.config.OnArrival(m)
+		in.binding.durable.Delivered(m.Sequence, m.Stored)
 		if !in.ledger.Add(arrival, m) {
 			in.acks.nak(in.config.Timers.Expiry, ledger.Notice{Reply: msg.Reply}) // it answers a pull that we had given up on
 		}

@@ -16,6 +16,7 @@ type PauseCause int
 const (
 	PausedByRequest PauseCause = iota
 	PausedByNeeds
+	pausedOnServer
 	pausedByDenial
 	pausedByStop
 	pauseCauses

@@ -87,11 +87,12 @@ func TestMetrics(t *testing.T) {
 	s.send(2) // which wait behind the seventh, on the server or in hand
 	const process = "messaging.consumer.group.name=billing,messaging.destination.name=ORDERS,messaging.operation.name=process,messaging.system=nats}"
 	const lag, pending = "fxgrace.queue.consumer.lag" + labels, "fxgrace.queue.consumer.pending_acks" + labels
+	const age = "fxgrace.queue.consumer.oldest_age" + labels
 	var got map[string]int64
-	testkit.Until(t, "the server's counts arrive", func() bool { got = m.read(t); return got[lag]+got[pending] == 3 && got[pending] > 0 })
+	testkit.Until(t, "the server's counts arrive", func() bool { got = m.read(t); return got[lag]+got[pending] == 3 && got[pending] > 0 && got[age] > 0 })
 	want := map[string]int64{
-		lag: got[lag], pending: got[pending], "fxgrace.queue.dead_letters.stored" + labels: 1,
-		"messaging.process.duration{" + process: 5, "messaging.process.duration{error.type=_OTHER," + process: 3,
+		"fxgrace.queue.dead_letters.stored" + labels: 1,
+		"messaging.process.duration{" + process:      5, "messaging.process.duration{error.type=_OTHER," + process: 3,
 		"fxgrace.queue.handled" + labels: 5, "fxgrace.queue.failed" + labels: 3, "fxgrace.queue.retried" + labels: 2,
 		"fxgrace.queue.dead_lettered" + labels: 1, "fxgrace.queue.in_flight" + labels: 1, "fxgrace.queue.publish_failed{}": 1,
 		"fxgrace.queue.lost" + labels: 0,
@@ -100,7 +101,7 @@ func TestMetrics(t *testing.T) {
 		want["fxgrace.queue.consumer.status{consumer=billing,state="+state+",stream=ORDERS}"] = 0
 	}
 	want["fxgrace.queue.consumer.status{consumer=billing,state=consuming,stream=ORDERS}"] = 1
-	if got := m.read(t); !maps.Equal(got, want) {
+	if want[lag], want[pending], want[age] = got[lag], got[pending], got[age]; !maps.Equal(got, want) {
 		t.Errorf("got %v\nwant %v", got, want)
 	}
 
