@@ -4,6 +4,7 @@ import (
 	"context"
 	"testing"
 
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/fx"
 	"go.uber.org/fx/fxtest"
@@ -47,4 +48,32 @@ func TestOptionBeatsTheEnvironmentAndLeavesDecorateToTheApp(t *testing.T) {
 	if got := testkit.Receive(t, handled); got != "hello" || options.MaxAttempts != 3 || options.URL != broker.URL() {
 		t.Errorf("handled %q with %+v", got, options)
 	}
+}
+
+func TestARestartKeepsTheAddressAndTheData(t *testing.T) {
+	broker := queuetest.Start(t)
+	var client *fxqueue.Client
+	app := fxtest.New(t, fxdrain.Module, fxqueue.Module, draintest.Option, broker.Option(), fx.Supply(zaptest.NewLogger(t)), fx.Populate(&client),
+		fx.Decorate(func(o fxqueue.Options) fxqueue.Options { o.PublishTimeout = testkit.Patience; return o }),
+		fx.Provide(fxqueue.AsStream(func() fxqueue.Stream { return fxqueue.Stream{Config: jetstream.StreamConfig{Name: "orders"}} })))
+	defer app.RequireStart().RequireStop()
+	wantStoredAt := func(sequence uint64) {
+		t.Helper()
+		if ack, err := client.Publish(t.Context(), fxqueue.Outgoing{Subject: "orders"}); err != nil || ack.Sequence != sequence {
+			t.Fatalf("message %d gave %+v: %v", sequence, ack, err)
+		}
+	}
+	wantStoredAt(1)
+
+	broker.Stop()
+	broker.Stop()
+	testkit.Until(t, "the app has lost its link", func() bool { return !client.Conn().IsConnected() })
+	if conn, err := nats.Connect(broker.URL()); err == nil {
+		conn.Close()
+		t.Fatal("a stopped server took a client")
+	}
+	broker.Restart()
+	wantStoredAt(2)
+	broker.Restart()
+	wantStoredAt(3)
 }
