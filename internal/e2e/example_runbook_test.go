@@ -44,7 +44,7 @@ func (o *onCall) run(command string) string {
 		o.typed[command] = true
 	}
 	cmd := exec.CommandContext(o.t.Context(), "sh", "-c", o.setUp+command)
-	cmd.Env = testkit.Env(o.env...)
+	cmd.Dir, cmd.Env = o.t.TempDir(), testkit.Env(o.env...)
 	out, _ := cmd.CombinedOutput() // the output says what failed
 	return string(out)
 }
@@ -70,6 +70,9 @@ func testRunbook(t *testing.T, bin string) {
 	o.sees("op $ADMIN/health/live", `"uptimeMs":\d+.*200`)
 	o.sees("op $ADMIN/health/startup", `"started".*200`)
 	o.sees("op $ADMIN/metrics | grep '^fxgrace_http'", `adaptive_cpu_limited.*adaptive_limit.*in_flight.*shed_total.*timed_out_total`)
+	o.set("FOR=1")
+	o.sees(`op -o cpu.pprof "$ADMIN/debug/pprof/profile?seconds=${FOR:-30}"`, "^200")
+	o.sees("op -o heap.pprof $ADMIN/debug/pprof/heap", "^200")
 	o.stopHangs()
 
 	for _, command := range slices.Sorted(maps.Keys(o.typed)) {
