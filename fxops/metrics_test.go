@@ -17,6 +17,7 @@ import (
 
 	"github.com/fxgrace/fxgrace/fxhttp"
 	"github.com/fxgrace/fxgrace/fxops"
+	"github.com/fxgrace/fxgrace/internal/meters"
 )
 
 var hello = fx.Options(fxhttp.Module, fx.Provide(fxhttp.AsRoute(func() fxhttp.Route {
@@ -53,14 +54,15 @@ func TestTheAppsOwnProviderGetsTheMetricsToo(t *testing.T) {
 
 func TestAnAppThatAdoptsOurProviderCountsOnce(t *testing.T) {
 	t.Parallel()
-	var server *fxhttp.Server
-	a := start(t, fxhttp.Module, fx.Populate(&server), fx.Provide(
-		func(m fxops.MeterProvider) metric.MeterProvider { return m },
-		fxhttp.AsRoute(func() fxhttp.Route {
-			return fxhttp.Route{Pattern: "/crash", Handler: http.HandlerFunc(func(http.ResponseWriter, *http.Request) { panic("no tea") })}
-		})))
-	send("http://"+server.Addr().String(), "POST /crash", "")
-	a.wants("GET /metrics", "", "200", `fxgrace_http_panicked_total{http_route="/crash"} 1`+"\n")
+	a := start(t,
+		fx.Provide(func(m fxops.MeterProvider) metric.MeterProvider { return m }),
+		fx.Invoke(func(p meters.Providers) error { // as a module does
+			return p.Each(func(m metric.MeterProvider) error {
+				must(m.Meter("module").Int64Counter("runs")).Add(t.Context(), 1)
+				return nil
+			})
+		}))
+	a.wants("GET /metrics", "", "200", "\nruns_total 1\n")
 }
 
 func must[T any](value T, err error) T {
