@@ -27,7 +27,7 @@ linters:
       rules:
         helpers:
           list-mode: strict
-          files: ["**/internal/event/*.go", "**/internal/frames/*.go", "**/internal/fxerror/*.go", "**/internal/fxgroup/*.go", "**/internal/limiter/*.go", "**/internal/redact/*.go", "**/internal/settings/*.go", "**/internal/socket/*.go", "**/internal/stacks/*.go", "**/internal/usercode/*.go", "!$test"]
+          files: ["**/internal/event/*.go", "**/internal/frames/*.go", "**/internal/fxerror/*.go", "**/internal/limiter/*.go", "**/internal/redact/*.go", "**/internal/settings/*.go", "**/internal/socket/*.go", "**/internal/stacks/*.go", "**/internal/usercode/*.go", "!$test"]
           allow:
             - $gostd
             - go.uber.org/fx
@@ -35,6 +35,14 @@ linters:
             - github.com/caarlos0/env/v11
             - github.com/coreos/go-systemd/v22
             - golang.org/x/sys/unix
+        wiring:
+          list-mode: strict
+          files: ["**/internal/wiring/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/fx
+            - go.uber.org/zap
+            - github.com/fxgrace/fxgrace/internal/settings$
         logging:
           list-mode: strict
           files: ["**/internal/logging/*.go", "!$test"]
@@ -52,7 +60,6 @@ linters:
             - go.uber.org/fx
             - go.uber.org/zap
             - github.com/coreos/go-systemd/v22
-            - github.com/fxgrace/fxgrace/fxdrain/internal/
             - github.com/fxgrace/fxgrace/internal/
         fxfatal:
           list-mode: strict

@@ -7,6 +7,8 @@ import (
 
 	"go.uber.org/fx"
 	"go.uber.org/fx/fxevent"
+
+	"github.com/fxgrace/fxgrace/internal/wiring"
 )
 
 // Module takes over the order and the timing of the app's hooks, and provides
@@ -16,6 +18,8 @@ var Module = fx.Options(
 		// newSequence depends on nothing of the app's. Every user of fx.Lifecycle waits for it,
 		// so a logger that is one of them would be built twice.
 		fx.Provide(newOptions, fx.Annotate(newSequence, fx.ParamTags(`optional:"true"`)), newBridge),
+		fx.Provide(func(b *fxBridge, _ fx.Lifecycle) *wiring.App { return wiring.Read(b.fx) }), // the decorator sets b.fx
+		wiring.Options[Options](),
 		fx.Invoke(configure),
 	),
 	fx.Decorate(func(lc fx.Lifecycle, b *fxBridge) fx.Lifecycle { return b.adopt(lc) }),
@@ -69,10 +73,12 @@ type params struct {
 	Lifecycle  fx.Lifecycle // so that the decorator runs in an app with no other hook
 	Shutdowner fx.Shutdowner
 	Logging    Logging
+	Wiring     *wiring.App
 }
 
 func configure(p params) error {
 	s := p.Sequence
 	s.opts, s.log, s.shutdowner = p.Options.withDefaults(), p.Logging.Logger("fxdrain"), p.Shutdowner
+	s.wiring = p.Wiring
 	return s.opts.validate()
 }

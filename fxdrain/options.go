@@ -32,7 +32,7 @@ const (
 )
 
 func newOptions(seq *Sequence) (Options, error) {
-	o, err := seq.source.Read(Options{Timeout: defaultTimeout, Delay: defaultDelay})
+	o, err := settings.FromEnv(Options{Timeout: defaultTimeout, Delay: defaultDelay})
 	if seq.UnderTest() {
 		o.Delay = 0
 	}

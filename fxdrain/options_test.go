@@ -2,7 +2,6 @@ package fxdrain_test
 
 import (
 	"errors"
-	"fmt"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -88,33 +87,4 @@ func TestAnAppMayDecorateTheLifecycleInsideAModule(t *testing.T) {
 		stopCleanly(t, startApp(t, fx.Module("app", own, appends(j.hook("pool"))), in(fxdrain.Servers, j.hook("server"))))
 		j.expect(t, "decorated +pool +server -server@5s -pool@5s")
 	})
-}
-
-func TestSettingsThatWouldSilentlyMisleadAreWarnedOf(t *testing.T) {
-	for name, tc := range map[string]struct {
-		vars   string
-		option fx.Option
-		want   string
-	}{
-		"replaced whole":    {"DRAIN_DELAY=", fx.Replace(fxdrain.Options{Timeout: time.Minute}), "Delay is off"},
-		"replaced, in full": {"DRAIN_DELAY=", fx.Replace(fxdrain.Options{Delay: time.Second}), ""},
-		"turned off":        {"DRAIN_DELAY=", fx.Decorate(func(o fxdrain.Options) fxdrain.Options { o.Delay = 0; return o }), ""},
-		"quoted":            {`DRAIN_SIGNALS="HUP"`, fx.Decorate(func(o fxdrain.Options) fxdrain.Options { o.Signals = ""; return o }), "variable:DRAIN_SIGNALS"},
-	} {
-		t.Run(name, func(t *testing.T) {
-			setenv(t, tc.vars)
-			core, logs := observer.New(zap.WarnLevel)
-			app := fx.New(fx.NopLogger, fxdrain.Module, fx.Supply(zap.New(core)), tc.option)
-			if err := errors.Join(app.Start(t.Context()), app.Stop(t.Context())); err != nil {
-				t.Fatal(err)
-			}
-			var got string
-			for _, record := range logs.All() {
-				got += fmt.Sprint(record.Message, record.ContextMap())
-			}
-			if !strings.Contains(got, tc.want) || (got == "") != (tc.want == "") {
-				t.Errorf("warnings: %s", got)
-			}
-		})
-	}
 }

@@ -7,11 +7,10 @@ import (
 	"go.uber.org/fx"
 	"go.uber.org/zap"
 
-	"github.com/fxgrace/fxgrace/fxdrain/internal/testmode"
 	"github.com/fxgrace/fxgrace/internal/event"
 	"github.com/fxgrace/fxgrace/internal/redact"
-	"github.com/fxgrace/fxgrace/internal/settings"
 	"github.com/fxgrace/fxgrace/internal/usercode"
+	"github.com/fxgrace/fxgrace/internal/wiring"
 )
 
 // ErrDeadline is the [context.Cause] of a handler's or a hook's context that was
@@ -27,7 +26,7 @@ var ErrDeadline = errors.New("fxdrain: the stop's deadline has passed")
 type Sequence struct {
 	// These are set while the app is built, and only read after that.
 	opts       Options
-	source     *settings.Source[Options]
+	wiring     *wiring.App
 	log        *zap.Logger
 	shutdowner fx.Shutdowner
 	test       bool
@@ -44,8 +43,8 @@ type Sequence struct {
 	onOutcome    list[func(Report)]
 }
 
-func newSequence(test testmode.On) *Sequence {
-	s := &Sequence{source: settings.NewSource[Options](), test: bool(test), budget: newBudget(), outcome: &outcome{}}
+func newSequence(test wiring.UnderTest) *Sequence {
+	s := &Sequence{test: bool(test), budget: newBudget(), outcome: &outcome{}}
 	s.progress = newProgress(s.budget)
 	s.exit = &lastResort{budget: s.budget}
 	s.signals = newSignalHandler(s.progress, s.budget, s.exit)

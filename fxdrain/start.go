@@ -9,6 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/internal/event"
+	"github.com/fxgrace/fxgrace/internal/settings"
 	"github.com/fxgrace/fxgrace/internal/usercode"
 )
 
@@ -41,7 +42,8 @@ func beginStart(outer context.Context, s *Sequence) (*starter, error) {
 
 	o := s.opts
 	s.log.Info("starting", zap.Duration("timeout", o.Timeout), zap.Duration("delay", o.Delay), zap.Duration("reserve", o.Reserve), zap.String("signals", o.Signals))
-	s.source.Warn(s.log, o)
+	settings.Warn(s.log, o)
+	s.wiring.Warn(s.log)
 	return st, nil
 }
 

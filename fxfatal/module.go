@@ -6,6 +6,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxhealth"
 	"github.com/fxgrace/fxgrace/internal/meters"
+	"github.com/fxgrace/fxgrace/internal/wiring"
 )
 
 // Module provides [Options] and [*Supervisor]. It needs fxdrain.Module.
@@ -13,6 +14,7 @@ var Module = fx.Module("fxfatal",
 	fxdrain.In(fxdrain.Workers),
 	// Supervisor does not depend on the logger, so that the logger may use its FatalHook.
 	fx.Provide(newOptions, newSupervisor),
+	wiring.Options[Options](),
 	fx.Invoke(func(lc fx.Lifecycle, s *Supervisor, logging fxdrain.Logging) {
 		s.attach(logging.Logger("fxfatal"))
 		lc.Append(fx.StartStopHook(s.start, s.stopWorkers))

@@ -1,19 +1,26 @@
 package fxgrpc
 
 import (
+	"reflect"
+	"strings"
+
 	"go.uber.org/fx"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxhealth"
 	"github.com/fxgrace/fxgrace/internal/meters"
 	"github.com/fxgrace/fxgrace/internal/settings"
+	"github.com/fxgrace/fxgrace/internal/wiring"
 )
 
 // Module serves the services registered on [*Server], and the health service.
-// It provides [Options] and [*Server].
+// It provides [Options] and [*Server]. A service that is provided, and that no function
+// takes in order to register it, fails the start.
 var Module = fx.Module("fxgrpc",
 	fxdrain.In(fxdrain.Servers),
-	fx.Provide(newOptions, provideServer, settings.NewSource[Options]),
+	fx.Provide(newOptions, provideServer),
+	wiring.Options[Options](),
+	wiring.ReceivesKind(isService, "register this gRPC service on *fxgrpc.Server in an fx.Invoke", "beside it"),
 	fx.Invoke(func(lc fx.Lifecycle, s *Server) {
 		if !s.listener.Held() {
 			lc.Append(fx.StartStopHook(s.listen, s.drain))
@@ -27,11 +34,32 @@ var Module = fx.Module("fxgrpc",
 	})),
 )
 
+// isService recognises a service by the Unimplemented…Server that protoc's code has it embed.
+func isService(t reflect.Type) bool {
+	if t.Kind() == reflect.Pointer {
+		t = t.Elem()
+	}
+	switch t.Kind() {
+	case reflect.Struct:
+		for field := range t.Fields() {
+			if field.Anonymous && strings.HasPrefix(field.Name, "Unimplemented") && strings.HasSuffix(field.Name, "Server") {
+				return true
+			}
+		}
+	case reflect.Interface:
+		for i := range t.NumMethod() {
+			if strings.HasPrefix(t.Method(i).Name, "mustEmbedUnimplemented") {
+				return true
+			}
+		}
+	}
+	return false
+}
+
 type params struct {
 	fx.In
 
 	Options  Options
-	Source   *settings.Source[Options]
 	Sequence *fxdrain.Sequence
 	Logging  fxdrain.Logging
 	Probes   *fxhealth.Probes `optional:"true"`
@@ -45,7 +73,7 @@ func provideServer(p params) (*Server, error) {
 		ready = readyByProbes(p.Probes)
 	}
 	log := p.Logging.Logger("fxgrpc")
-	p.Source.Warn(log, p.Options)
+	settings.Warn(log, p.Options)
 	s, err := newServer(p.Options, p.Sequence, ready, log)
 	if err != nil {
 		if p.Options.Listener != nil {

@@ -48,6 +48,9 @@ func TestMistakesFailTheStartAndNameTheirFix(t *testing.T) {
 		"UnaryInterceptors holds a nil":    configured(func(o *fxgrpc.Options) { o.UnaryInterceptors = append(o.UnaryInterceptors, nil) }),
 		"StreamInterceptors holds a nil":   configured(func(o *fxgrpc.Options) { o.StreamInterceptors = append(o.StreamInterceptors, nil) }),
 		"ServerOptions holds a nil":        configured(func(o *fxgrpc.Options) { o.ServerOptions = append(o.ServerOptions, nil) }),
+		"move it to Options.StreamInterceptors": configured(func(o *fxgrpc.Options) {
+			o.ServerOptions = []grpc.ServerOption{grpc.StreamInterceptor(func(any, grpc.ServerStream, *grpc.StreamServerInfo, grpc.StreamHandler) error { return nil })}
+		}),
 		"put them in Options.Credentials": configured(func(o *fxgrpc.Options) {
 			server, _ := secure()
 			o.ServerOptions = []grpc.ServerOption{grpc.Creds(server)}
@@ -80,20 +83,8 @@ func TestOptionsComeFromTheEnvironment(t *testing.T) {
 	wantError(t, build(t, handlers{}).Err(), "GRPC_CALL_TIMEOUT", "with a unit")
 }
 
-func TestSilentMistakesAreWarnedOf(t *testing.T) {
+func TestASoundAppDrawsNoWarning(t *testing.T) {
 	t.Parallel()
-	lone := grpc.StreamInterceptor(func(impl any, s grpc.ServerStream, _ *grpc.StreamServerInfo, next grpc.StreamHandler) error {
-		return next(impl, s)
-	})
-	for want, option := range map[string]fx.Option{
-		"move it to Options.StreamInterceptors": configured(func(o *fxgrpc.Options) { o.ServerOptions = []grpc.ServerOption{lone} }),
-		"replaced whole":                        fx.Replace(fxgrpc.Options{Addr: "127.0.0.1:0"}),
-	} {
-		a := build(t, handlers{}, option).start()
-		if wantCode(t, a.dial().call(t.Context()), codes.OK); a.logs.FilterMessageSnippet(want).Len() != 1 {
-			t.Errorf("no warning says %q", want)
-		}
-	}
 	if warnings := build(t, handlers{}, fxhealth.Module).start().logs.FilterLevelExact(zap.WarnLevel).All(); len(warnings) > 0 {
 		t.Errorf("a sound app got %v", warnings)
 	}

@@ -64,12 +64,12 @@ type Options struct {
 	UnaryInterceptors  []grpc.UnaryServerInterceptor  `env:"-"`
 	StreamInterceptors []grpc.StreamServerInterceptor `env:"-"`
 	// ServerOptions are passed to grpc.NewServer, after those for the fields above.
-	// grpc.Creds among them fails the start: use Credentials.
+	// grpc.Creds and grpc.StreamInterceptor among them fail the start: use those fields.
 	ServerOptions []grpc.ServerOption `env:"-"`
 }
 
-func newOptions(seq *fxdrain.Sequence, source *settings.Source[Options]) (Options, error) {
-	o, err := source.Read(Options{Adaptive: true, QuietPeriod: time.Second, StreamGrace: 5 * time.Second}.withDefaults())
+func newOptions(seq *fxdrain.Sequence) (Options, error) {
+	o, err := settings.FromEnv(Options{Adaptive: true, QuietPeriod: time.Second, StreamGrace: 5 * time.Second}.withDefaults())
 	if seq.UnderTest() {
 		o.Addr = serve.TestAddr
 	}
@@ -102,6 +102,7 @@ func (o Options) validate() error {
 	check(!slices.ContainsFunc(o.StreamInterceptors, func(i grpc.StreamServerInterceptor) bool { return i == nil }), "StreamInterceptors holds a nil function")
 	check(!slices.ContainsFunc(o.ServerOptions, func(s grpc.ServerOption) bool { return s == nil }), "ServerOptions holds a nil option")
 	check(len(errs) > 0 || !o.replacesCredentials(), "ServerOptions holds grpc.Creds, with which a stop could refuse calls: put them in Options.Credentials")
+	check(len(errs) > 0 || !o.hasLoneStreamInterceptor(), "ServerOptions holds grpc.StreamInterceptor, whose panic would end the process: move it to Options.StreamInterceptors")
 	return errors.Join(append(errs, settings.CheckUnits("fxgrpc: Options", o))...)
 }
 

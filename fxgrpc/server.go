@@ -59,9 +59,6 @@ func newServer(o Options, seq *fxdrain.Sequence, ready readiness, log *zap.Logge
 	})
 	s.conns = serve.NewConns[*conn](serve.CapConfig{Limit: o.MaxConnections, Variable: "GRPC_MAX_CONNECTIONS", Log: log, Timers: s.timers})
 	s.first = s.newBackend()
-	if o.hasLoneStreamInterceptor() {
-		log.Warn("grpc.StreamInterceptor runs outside the panic recovery, and on the health service too: move it to Options.StreamInterceptors")
-	}
 	return s, nil
 }
 

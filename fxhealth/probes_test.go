@@ -5,7 +5,6 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
-	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -111,47 +110,6 @@ func TestOverASocket(t *testing.T) {
 func TestUnservedProbesArePointedOut(t *testing.T) {
 	if a := startApp(t); a.logs.FilterMessageSnippet("nothing serves the probes").Len() != 1 {
 		t.Errorf("logs: %v", a.logs.All())
-	}
-}
-
-func TestAForgottenAsCheckIsPointedOut(t *testing.T) {
-	check := fxhealth.Check{Name: "db", Run: newScript("p").run}
-	for want, wrapped := range []fx.Option{with(check), fx.Options()} {
-		if a := startApp(t, fx.Supply(check), wrapped); a.logs.FilterMessageSnippet("fxhealth.AsCheck").Len() != want {
-			t.Errorf("logs: %v", a.logs.All())
-		}
-	}
-}
-
-func TestACheckThatNeverRunsIsPointedOut(t *testing.T) {
-	newDB := func() fxhealth.Check { return fxhealth.Check{Name: "db", Run: newScript("f").run} }
-	const private, unwrapped = "remove fx.Private beside fxhealth.AsCheckmap[hidden:1 running:[cache]]", "wrap its constructor in fxhealth.AsCheck"
-	for name, tc := range map[string]struct {
-		option fx.Option
-		want   string // in the only warning
-	}{
-		"private":             {fx.Module("db", fx.Provide(fxhealth.AsCheck(newDB), fx.Private)), private},
-		"private and bare":    {fx.Module("db", fx.Provide(newDB, fx.Private)), unwrapped},
-		"a pointer":           {fx.Provide(func() *fxhealth.Check { return new(newDB()) }), unwrapped},
-		"a slice":             {fx.Supply([]fxhealth.Check{newDB()}), unwrapped},
-		"in a module":         {fx.Module("db", fx.Provide(fxhealth.AsCheck(newDB))), ""},
-		"private at the root": {fx.Provide(fxhealth.AsCheck(newDB), fx.Private), ""},
-		"passed on": {fx.Module("db", fx.Provide(newDB, fx.Private),
-			fx.Provide(fxhealth.AsCheck(func(c fxhealth.Check) fxhealth.Check { return c }))), ""},
-	} {
-		t.Run(name, func(t *testing.T) {
-			a := startApp(t, with(fxhealth.Check{Name: "cache", Run: newScript("p").run}), tc.option)
-			warnings := a.logs.FilterMessageSnippet("a check never runs").All()
-			status, _ := a.probes.Watch()
-			if _, runs := status.Checks["db"]; runs != (tc.want == "") || len(warnings) != min(len(tc.want), 1) {
-				t.Fatalf("the checks are %v, and the warnings %v", status.Checks, warnings)
-			}
-			for _, w := range warnings {
-				if got := fmt.Sprint(w.Message, w.ContextMap()); !strings.Contains(got, tc.want) {
-					t.Errorf("got %s, want %s", got, tc.want)
-				}
-			}
-		})
 	}
 }
 

@@ -8,9 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"go.uber.org/fx"
-
-	"github.com/fxgrace/fxgrace/internal/fxgroup"
+	"github.com/fxgrace/fxgrace/internal/wiring"
 )
 
 // Middleware wraps every request on the main port but the probes. It runs before
@@ -30,27 +28,10 @@ type Middleware struct {
 	Wrap func(next http.Handler) http.Handler
 }
 
-const middlewareGroup = "fxhttp.middleware"
-
 // AsMiddleware prepares a constructor of a [Middleware] for fx.Provide, in any
 // module. One that is provided without it, or hidden by fx.Private, fails the start.
 func AsMiddleware(constructor any) any {
-	return fxgroup.As[Middleware]("fxhttp.AsMiddleware", middlewareGroup, constructor)
-}
-
-// checkMiddlewareWiring fails if the app provides middleware that has not reached
-// the server. That may be the one that checks who is calling.
-func checkMiddlewareWiring(graph fx.DotGraph, received []Middleware) error {
-	providers := fxgroup.ProvidersOf[Middleware](graph, middlewareGroup)
-	if len(providers.Unused) > 0 {
-		return fmt.Errorf("fxhttp: middleware would never run: provide it through fxhttp.AsMiddleware: %s",
-			strings.Join(providers.Unused, ", "))
-	}
-	if len(received) < providers.InGroup {
-		return fmt.Errorf("fxhttp: fx.Private hides middleware from the server: remove it beside fxhttp.AsMiddleware (%d provided, and only %q arrived)",
-			providers.InGroup, slices.Sorted(slices.Values(middlewareNames(received))))
-	}
-	return nil
+	return wiring.As[Middleware]("fxhttp.AsMiddleware", "fxhttp.middleware", constructor)
 }
 
 // sortMiddleware checks the middleware, and returns it with the outermost first.

@@ -7,15 +7,17 @@ import (
 	"go.uber.org/fx/fxevent"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
-	"github.com/fxgrace/fxgrace/internal/fxgroup"
-	"github.com/fxgrace/fxgrace/internal/settings"
+	"github.com/fxgrace/fxgrace/internal/wiring"
 )
 
 // Module serves the routes given to [AsRoute], and the probes if the app has
 // fxhealth.Module. It provides [Options] and [*Server].
 var Module = fx.Module("fxhttp",
 	fxdrain.In(fxdrain.Servers),
-	fx.Provide(newOptions, provideServer, settings.NewSource[Options]),
+	fx.Provide(newOptions, provideServer),
+	wiring.Options[Options](),
+	wiring.Receives[Route](routeHelpers),
+	wiring.Receives[Middleware]("fxhttp.AsMiddleware"),
 	fx.Invoke(func(lc fx.Lifecycle, s *Server) {
 		if !s.listener.Held() {
 			lc.Append(fx.StartStopHook(s.listen, s.drain))
@@ -39,6 +41,8 @@ var Admin = fx.Module("fxhttp.Admin",
 	fx.Supply(fx.Annotated{Group: "fxhttp.listings", Target: adminListing{}}),
 	fx.Module("fxhttp.Admin.once", fx.WithLogger(explainSecondAdmin)),
 	fx.Provide(newAdminOptions, provideAdmin),
+	wiring.Options[AdminOptions](),
+	wiring.Receives[Route](routeHelpers),
 	fx.Invoke(func(lc fx.Lifecycle, a *AdminServer) { lc.Append(fx.StartStopHook(a.listen, a.close)) }),
 )
 
@@ -60,12 +64,15 @@ func explainSecondAdmin(listings adminListings) (fxevent.Logger, error) {
 	return fxevent.NopLogger, nil
 }
 
-// AsRoute prepares a constructor of a [Route] for fx.Provide, in any module.
+const routeHelpers = "fxhttp.AsRoute or fxhttp.AsAdminRoute"
+
+// AsRoute prepares a constructor of a [Route] for fx.Provide, in any module. A route
+// that is provided without it, or hidden by fx.Private, fails the start.
 func AsRoute(constructor any) any {
-	return fxgroup.As[Route]("fxhttp.AsRoute", "fxhttp.routes", constructor)
+	return wiring.As[Route]("fxhttp.AsRoute", "fxhttp.routes", constructor)
 }
 
 // AsAdminRoute is [AsRoute] for the port that [Admin] opens.
 func AsAdminRoute(constructor any) any {
-	return fxgroup.As[Route]("fxhttp.AsAdminRoute", "fxhttp.admin", constructor)
+	return wiring.As[Route]("fxhttp.AsAdminRoute", "fxhttp.admin", constructor)
 }

@@ -45,7 +45,7 @@ func TestMistakesFailTheStart(t *testing.T) {
 		want   []string
 	}{
 		"port in use":        {configured(func(o *fxhttp.Options) { o.Addr = taken }), []string{taken, "HTTP_ADDR", "in use"}},
-		"admin port in use":  {fx.Options(fxhttp.Admin, fx.Replace(fxhttp.AdminOptions{Addr: taken})), []string{taken, "ADMIN_ADDR"}},
+		"admin port in use":  {fx.Options(fxhttp.Admin, fxhealth.Module, fx.Replace(fxhttp.AdminOptions{Addr: taken})), []string{taken, "ADMIN_ADDR"}},
 		"a URL as Addr":      {configured(func(o *fxhttp.Options) { o.Addr = "tcp://127.0.0.1:80" }), []string{"tcp://127.0.0.1:80", "host:port"}},
 		"conflict":           {fx.Options(handle("GET /a/{x}", hello), handle("/{y}/b", hello)), []string{`"GET /a/{x}"`, `"/{y}/b"`}},
 		"duplicate":          {fx.Options(handle("/", hello), handle("/", hello)), []string{`"/" conflicts with pattern "/"`}},
@@ -260,32 +260,16 @@ func TestAdminAloneSpansTheResources(t *testing.T) {
 	wantText(t, logs.FilterMessage("closed the admin port while it was in use").All(), "/profile")
 }
 
-func TestSilentMistakesInWiringArePointedOut(t *testing.T) {
+func TestAnAdminPortNeedsSomethingToServe(t *testing.T) {
 	t.Parallel()
-	bare := fx.Supply(fxhttp.Route{Pattern: "GET /orders", Handler: http.HandlerFunc(hello)})
-	same := func(r fxhttp.Route) fxhttp.Route { return r }
-	for name, tc := range map[string]struct {
-		option fx.Option
-		want   []string // of the only warning
-	}{
-		"no AsRoute":       {fx.Options(fxhttp.Module, bare), []string{"a route is not served: wrap its constructor in fxhttp.AsRoute", "GET /orders"}},
-		"no AsAdminRoute":  {fx.Options(fxhttp.Admin, fxhealth.Module, bare), []string{"fxhttp.AsAdminRoute", "GET /orders"}},
-		"an empty admin":   {fxhttp.Admin, []string{"the admin port serves nothing", "fxhealth.Module"}},
-		"replaced options": {fx.Options(fxhttp.Module, fx.Replace(fxhttp.Options{Addr: "127.0.0.1:0"})), []string{"replaced whole", "IdleGrace"}},
-		"waits turned off": {fx.Options(fxhttp.Module, configured(waits(0, 0))), nil},
-		"also a route":     {fx.Options(fxhttp.Module, bare, fx.Provide(fxhttp.AsRoute(same))), nil},
-		"admin route":      {fx.Options(fxhttp.Admin, bare, fx.Provide(fxhttp.AsAdminRoute(same))), nil},
-		"admin probes":     {fx.Options(fxhttp.Admin, fxhealth.Module), nil},
-	} {
-		t.Run(name, func(t *testing.T) {
-			app, logs := newApp(tc.option)
-			if err := errors.Join(app.Start(context.Background()), app.Stop(context.Background())); err != nil {
-				t.Fatal(err)
-			}
-			warnings := logs.FilterLevelExact(zap.WarnLevel).All()
-			if wantText(t, warnings, tc.want...); len(warnings) != min(len(tc.want), 1) {
-				t.Errorf("warned %v", warnings)
-			}
-		})
+	empty, _ := newApp(fxhttp.Admin)
+	wantText(t, empty.Start(t.Context()), "the admin port would serve nothing", "fxhealth.Module")
+
+	route := fxhttp.AsAdminRoute(func() fxhttp.Route { return fxhttp.Route{Pattern: "GET /orders", Handler: http.HandlerFunc(hello)} })
+	for _, content := range []fx.Option{fxhealth.Module, fx.Provide(route)} {
+		app, logs := newApp(fxhttp.Admin, content)
+		if err := errors.Join(app.Start(t.Context()), app.Stop(t.Context())); err != nil || logs.FilterLevelExact(zap.WarnLevel).Len() > 0 {
+			t.Errorf("got %v, and logged %v", err, logs.All())
+		}
 	}
 }

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"os"
 	"reflect"
 	"strings"
 	"time"
@@ -97,10 +96,14 @@ type Options struct {
 
 const defaultAddr = ":8080"
 
-func newOptions(seq *fxdrain.Sequence, source *settings.Source[Options]) (Options, error) {
+func newOptions(seq *fxdrain.Sequence) (Options, error) {
 	defaults := Options{Adaptive: true, QuietPeriod: time.Second, IdleGrace: 5 * time.Second, StreamGrace: 5 * time.Second}
-	defaults.Addr = strings.TrimSpace(os.Getenv("PORT"))
-	o, err := source.Read(defaults.withDefaults())
+	port, err := settings.Lookup("PORT")
+	if err != nil {
+		return Options{}, err
+	}
+	defaults.Addr = port
+	o, err := settings.FromEnv(defaults.withDefaults())
 	if seq.UnderTest() {
 		o.Addr = serve.TestAddr
 	}

@@ -1,15 +1,11 @@
 package fxhttp
 
 import (
-	"slices"
-
 	"go.uber.org/fx"
-	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxhealth"
 	"github.com/fxgrace/fxgrace/fxhttp/internal/conns"
-	"github.com/fxgrace/fxgrace/internal/fxgroup"
 	"github.com/fxgrace/fxgrace/internal/meters"
 	"github.com/fxgrace/fxgrace/internal/settings"
 )
@@ -20,8 +16,6 @@ type sharedParams struct {
 
 	Sequence *fxdrain.Sequence
 	Logging  fxdrain.Logging
-	Graph    fx.DotGraph
-	Bare     Route            `optional:"true"` // provided without AsRoute or AsAdminRoute
 	Probes   *fxhealth.Probes `optional:"true"`
 }
 
@@ -30,7 +24,6 @@ type mainParams struct {
 
 	Shared     sharedParams
 	Options    Options
-	Source     *settings.Source[Options]
 	Routes     []Route      `group:"fxhttp.routes"`
 	Middleware []Middleware `group:"fxhttp.middleware"`
 	Meters     meters.Providers
@@ -47,15 +40,12 @@ type adminParams struct {
 
 func provideServer(p mainParams) (_ *Server, err error) {
 	seq, log := p.Shared.Sequence, p.Shared.Logging.Logger("fxhttp")
-	p.Source.Warn(log, p.Options)
+	settings.Warn(log, p.Options)
 	defer func() {
 		if err != nil && p.Options.Listener != nil {
 			_ = p.Options.Listener.Close() // err is what matters
 		}
 	}()
-	if err := checkMiddlewareWiring(p.Shared.Graph, p.Middleware); err != nil {
-		return nil, err
-	}
 	s, err := newServer(serverConfig{
 		options: p.Options, variable: "HTTP_ADDR or PORT", log: log, routes: p.Routes, middleware: p.Middleware, probes: p.Shared.Probes,
 		draining: seq.Draining(), delay: seq.Delay, unwind: seq.Unwind, counter: seq.Counter("requests"), fail: seq.Stop, logsStacks: true,
@@ -67,7 +57,6 @@ func provideServer(p mainParams) (_ *Server, err error) {
 	if err := p.Meters.Each(s.dispatcher.observe); err != nil {
 		return nil, err
 	}
-	p.Shared.warnOfUnservedRoutes(s, "fxhttp.AsRoute", "fxhttp.routes")
 	// If the start fails before our hook, no drain closes a supplied listener.
 	seq.OnOutcome(func(fxdrain.Report) { s.listener.Close() })
 	return s, nil
@@ -76,21 +65,5 @@ func provideServer(p mainParams) (_ *Server, err error) {
 func provideAdmin(p adminParams) (*AdminServer, error) {
 	log := p.Shared.Logging.Logger("fxhttp.admin")
 	settings.Warn(log, p.Options)
-	a, err := newAdmin(p.Options, serverConfig{log: log, routes: p.Routes, probes: p.Shared.Probes, fail: p.Shared.Sequence.Stop})
-	if err != nil {
-		return nil, err
-	}
-	p.Shared.warnOfUnservedRoutes(a.server, "fxhttp.AsAdminRoute", "fxhttp.admin")
-	return a, nil
-}
-
-// warnOfUnservedRoutes points out the routes that the app provides and s has not received.
-func (p sharedParams) warnOfUnservedRoutes(s *Server, helper, group string) {
-	served, log := s.dispatcher.router.patterns(), s.config.log
-	if p.Bare.Handler != nil && !slices.Contains(served, p.Bare.Pattern) {
-		log.Warn("a route is not served: wrap its constructor in "+helper, zap.String("route", p.Bare.Pattern))
-	}
-	if hidden := fxgroup.ProvidersOf[Route](p.Graph, group).InGroup - len(served); hidden > 0 {
-		log.Warn("a route is not served: remove fx.Private beside "+helper, zap.Int("hidden", hidden), zap.Strings("served", served))
-	}
+	return newAdmin(p.Options, serverConfig{log: log, routes: p.Routes, probes: p.Shared.Probes, fail: p.Shared.Sequence.Stop})
 }

@@ -6,7 +6,6 @@ import (
 	"testing"
 
 	"go.uber.org/fx"
-	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/fxhttp"
 )
@@ -61,7 +60,7 @@ func TestAModulesMiddlewareGuardsEveryRequestButTheProbes(t *testing.T) {
 
 func TestMiddlewareMistakesFailTheStart(t *testing.T) {
 	t.Parallel()
-	unused := []string{"would never run", "fxhttp.AsMiddleware"}
+	unused := []string{"would be ignored", "fxhttp.AsMiddleware"}
 	for name, tc := range map[string]struct {
 		option fx.Option
 		want   []string
@@ -77,44 +76,15 @@ func TestMiddlewareMistakesFailTheStart(t *testing.T) {
 		"a pointer":        {fx.Provide(func() *fxhttp.Middleware { return nil }), unused},
 		"a slice":          {fx.Provide(func() []fxhttp.Middleware { return nil }), unused},
 		"named":            {fx.Provide(fx.Annotate(newDenyAll, fx.ResultTags(`name:"auth"`))), unused},
-		"another group":    {fx.Provide(fx.Annotate(newDenyAll, fx.ResultTags(`group:"middleware"`))), append(unused, "[group=middleware]")},
+		"another group":    {fx.Provide(fx.Annotate(newDenyAll, fx.ResultTags(`group:"middleware"`))), append(unused, `group "middleware"`)},
 		"cannot be built":  {fx.Provide(func(*testing.B) fxhttp.Middleware { return newDenyAll() }), unused},
 		"private and bare": {fx.Module("auth", fx.Provide(newDenyAll, fx.Private)), unused},
 		"private": {fx.Options(provide(signing("log", 1)), fx.Module("auth", fx.Provide(fxhttp.AsMiddleware(newDenyAll), fx.Private))),
-			[]string{"fx.Private hides", `2 provided, and only ["log"] arrived`}},
+			[]string{"fx.Private hides", `fxhttp_test.newDenyAll in module "auth"`}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			app, _ := newApp(fxhttp.Module, tc.option)
 			wantText(t, app.Err(), tc.want...)
-		})
-	}
-}
-
-func newOrders() fxhttp.Route {
-	return fxhttp.Route{Pattern: "/orders", Handler: http.HandlerFunc(hello)}
-}
-
-func TestAPrivateRouteIsPointedOut(t *testing.T) {
-	t.Parallel()
-	for name, tc := range map[string]struct {
-		option fx.Option
-		want   []string // of the only warning
-	}{
-		"main port": {fx.Options(fxhttp.Module, handle("/other", hello), fx.Module("orders", fx.Provide(fxhttp.AsRoute(newOrders), fx.Private))),
-			[]string{"remove fx.Private beside fxhttp.AsRoute", "hidden:1", "served:[/other]"}},
-		"admin port": {fx.Options(fxhttp.Module, fxhttp.Admin, fx.Module("orders", fx.Provide(fxhttp.AsAdminRoute(newOrders), fx.Private))),
-			[]string{"remove fx.Private beside fxhttp.AsAdminRoute"}},
-		"beside the server": {fx.Module("api", fxhttp.Module, fx.Provide(fxhttp.AsRoute(newOrders), fx.Private)), nil},
-	} {
-		t.Run(name, func(t *testing.T) {
-			app, logs := newApp(tc.option)
-			warnings := logs.FilterLevelExact(zap.WarnLevel).All()
-			if app.Err() != nil || len(warnings) != min(len(tc.want), 1) {
-				t.Fatalf("warned %v (error: %v)", warnings, app.Err())
-			}
-			for _, w := range warnings {
-				wantText(t, fmt.Sprint(w.Message, w.ContextMap()), tc.want...)
-			}
 		})
 	}
 }

@@ -6,13 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
-	"go.uber.org/fx"
-
 	"github.com/fxgrace/fxgrace/fxqueue/internal/handle"
-	"github.com/fxgrace/fxgrace/internal/fxgroup"
 	"github.com/fxgrace/fxgrace/internal/usercode"
 )
 
@@ -49,17 +45,6 @@ func PanicOf(err error) (value any, stack []byte, ok bool) {
 		return crash.Value, crash.Stack, true
 	}
 	return nil, nil, false
-}
-
-// checkMiddlewareWiring refuses middleware that would not run, since it may be what guards the handlers.
-func checkMiddlewareWiring(graph fx.DotGraph, received int) error {
-	switch providers := fxgroup.ProvidersOf[Middleware](graph, "fxqueue.middleware"); {
-	case len(providers.Unused) > 0:
-		return fmt.Errorf("middleware would never run: wrap its constructor in fxqueue.AsMiddleware: %s", strings.Join(providers.Unused, ", "))
-	case received < providers.InGroup:
-		return fmt.Errorf("fx.Private hides %d middleware from the handlers: remove it beside fxqueue.AsMiddleware", providers.InGroup-received)
-	}
-	return nil
 }
 
 // sortMiddleware returns the middleware from the outermost to the innermost.

@@ -141,7 +141,7 @@ func TestMistakesInMiddlewareFailTheStart(t *testing.T) {
 		"has no Name":                   use(appending("", 1)),
 		"has no Wrap":                   use(fxqueue.Middleware{Name: "a"}),
 		`"a" returned a nil handler`:    use(fxqueue.Middleware{Name: "a", Wrap: func(fxqueue.HandlerFunc) fxqueue.HandlerFunc { return nil }}),
-		"fx.Private hides 1":            fx.Module("auth", fx.Provide(fx.Private, fxqueue.AsMiddleware(func() fxqueue.Middleware { return appending("a", 1) }))),
+		"fx.Private hides the":          fx.Module("auth", fx.Provide(fx.Private, fxqueue.AsMiddleware(func() fxqueue.Middleware { return appending("a", 1) }))),
 		"in fxqueue.AsMiddleware":       fx.Supply(appending("a", 1)),
 	} {
 		wantError(t, newApp(t, nobody, consume(billing(succeed)), mistake).Err(), want)

@@ -1,54 +1,13 @@
 package fxqueue_test
 
 import (
-	"context"
 	"fmt"
 	"testing"
 
 	"github.com/nats-io/nats.go/jetstream"
-	"go.uber.org/fx"
 
 	"github.com/fxgrace/fxgrace/fxqueue"
 )
-
-func TestWhatIsNotMarkedDrawsAWarning(t *testing.T) {
-	s, _ := setup(t)
-	c := billing(succeed)
-	quotes := fxqueue.Subscription{Subject: "quotes", Handle: func(context.Context, *fxqueue.Message) ([]byte, error) { return nil, nil }}
-
-	a := start(t, s.URL(), fx.Supply(c, quotes))
-	if got := fmt.Sprint(a.awaitLog("fxqueue.AsConsumer")["consumer"], " ", a.awaitLog("fxqueue.AsSubscription")["subscription"]); got != "billing quotes" {
-		t.Errorf("the warnings name %s", got)
-	}
-
-	a = start(t, s.URL(), fx.Supply(c, quotes), consume(c), subscribe(quotes))
-	if got := fmt.Sprint(a.awaitLog("consuming")["consumer"], " ", a.awaitLog("subscribed")["subscription"]); got != "billing quotes" {
-		t.Errorf("the start names %s", got)
-	}
-	for _, a := range []*app{a, start(t, s.URL())} {
-		if warnings := a.logs.FilterMessageSnippet("does not run").All(); len(warnings) > 0 {
-			t.Errorf("needless warnings: %v", warnings)
-		}
-	}
-}
-
-func TestWhatFxPrivateHidesDrawsAWarning(t *testing.T) {
-	s, _ := setup(t)
-	for helper, constructor := range map[string]any{
-		"fxqueue.AsConsumer":     fxqueue.AsConsumer(func() fxqueue.Consumer { return billing(succeed) }),
-		"fxqueue.AsConsumers":    fxqueue.AsConsumers(func() []fxqueue.Consumer { return nil }),
-		"fxqueue.AsSubscription": fxqueue.AsSubscription(func() fxqueue.Subscription { return quotes(succeed) }),
-		"fxqueue.AsStream":       fxqueue.AsStream(func() fxqueue.Stream { return fxqueue.Stream{Config: orders} }),
-	} {
-		hidden := newApp(t, s.URL(), fx.Module("shop", fx.Provide(constructor, fx.Private))).logs.FilterMessageSnippet("fx.Private").All()
-		if len(hidden) != 1 || hidden[0].ContextMap()["beside"] != helper {
-			t.Errorf("%s drew %v", helper, hidden)
-		}
-		shown := newApp(t, s.URL(), fx.Module("shop", fx.Provide(constructor)))
-		ok(shown.Err())
-		shown.wantNoLog("fx.Private")
-	}
-}
 
 func TestAFilterThatCannotMatchDrawsAWarning(t *testing.T) {
 	s, b := setup(t)

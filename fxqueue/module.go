@@ -9,17 +9,17 @@ import (
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 	"go.uber.org/fx"
-	"go.uber.org/zap"
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxhealth"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/handle"
-	"github.com/fxgrace/fxgrace/internal/fxgroup"
 	"github.com/fxgrace/fxgrace/internal/meters"
+	"github.com/fxgrace/fxgrace/internal/wiring"
 )
 
 // Module provides [Options] and a [*Client], and runs every [Consumer] and
-// [Subscription] in the graph. It needs fxdrain.Module.
+// [Subscription] in the graph. It needs fxdrain.Module. A value that is provided
+// without its helper, such as [AsConsumer], or hidden by fx.Private, fails the start.
 var Module = fx.Module("fxqueue",
 	fxdrain.In(fxdrain.Resources),
 	fx.Provide(
@@ -29,33 +29,38 @@ var Module = fx.Module("fxqueue",
 		fx.Annotate((*Client).Handler, fx.ResultTags(`name:"fxqueue.routes"`)),
 		fxhealth.AsCheck((*Client).check),
 	),
+	wiring.Options[Options](),
+	wiring.Receives[Consumer]("fxqueue.AsConsumer or fxqueue.AsConsumers"),
+	wiring.Receives[Subscription]("fxqueue.AsSubscription"),
+	wiring.Receives[Stream]("fxqueue.AsStream"),
+	wiring.Receives[Middleware]("fxqueue.AsMiddleware"),
 	fx.Module("fxqueue.consumers", fxdrain.In(fxdrain.Consumers), fx.Invoke(register)),
 	fx.Module("fxqueue.replays", fxdrain.In(fxdrain.Consumers), fx.Invoke(awaitReplays)),
 )
 
 // AsConsumer marks a constructor that returns a [Consumer], for fx.Provide.
 func AsConsumer(constructor any) any {
-	return fxgroup.As[Consumer]("fxqueue.AsConsumer", "fxqueue.consumers", constructor)
+	return wiring.As[Consumer]("fxqueue.AsConsumer", "fxqueue.consumers", constructor)
 }
 
 // AsConsumers marks a constructor that returns a []Consumer, such as one for each partition.
 func AsConsumers(constructor any) any {
-	return fxgroup.As[[]Consumer]("fxqueue.AsConsumers", "fxqueue.consumerLists", constructor)
+	return wiring.As[[]Consumer]("fxqueue.AsConsumers", "fxqueue.consumerLists", constructor)
 }
 
 // AsSubscription marks a constructor that returns a [Subscription], for fx.Provide.
 func AsSubscription(constructor any) any {
-	return fxgroup.As[Subscription]("fxqueue.AsSubscription", "fxqueue.subscriptions", constructor)
+	return wiring.As[Subscription]("fxqueue.AsSubscription", "fxqueue.subscriptions", constructor)
 }
 
 // AsStream marks a constructor that returns a [Stream], for fx.Provide.
 func AsStream(constructor any) any {
-	return fxgroup.As[Stream]("fxqueue.AsStream", "fxqueue.streams", constructor)
+	return wiring.As[Stream]("fxqueue.AsStream", "fxqueue.streams", constructor)
 }
 
 // AsMiddleware marks a constructor that returns a [Middleware], for fx.Provide.
 func AsMiddleware(constructor any) any {
-	return fxgroup.As[Middleware]("fxqueue.AsMiddleware", "fxqueue.middleware", constructor)
+	return wiring.As[Middleware]("fxqueue.AsMiddleware", "fxqueue.middleware", constructor)
 }
 
 type clientParams struct {
@@ -92,17 +97,14 @@ func awaitReplays(lc fx.Lifecycle, c *Client) { lc.Append(fx.Hook{OnStop: c.repl
 type registerParams struct {
 	fx.In
 
-	Lifecycle        fx.Lifecycle
-	Client           *Client
-	Graph            fx.DotGraph
-	Middleware       []Middleware     `group:"fxqueue.middleware"`
-	Probes           *fxhealth.Probes `optional:"true"`
-	Consumers        []Consumer       `group:"fxqueue.consumers"`
-	ConsumerLists    [][]Consumer     `group:"fxqueue.consumerLists"` // not flattened, so that they can be counted
-	Subscriptions    []Subscription   `group:"fxqueue.subscriptions"`
-	BareConsumer     Consumer         `optional:"true"` // provided without AsConsumer
-	BareSubscription Subscription     `optional:"true"` // provided without AsSubscription
-	Meters           meters.Providers
+	Lifecycle     fx.Lifecycle
+	Client        *Client
+	Middleware    []Middleware     `group:"fxqueue.middleware"`
+	Probes        *fxhealth.Probes `optional:"true"`
+	Consumers     []Consumer       `group:"fxqueue.consumers"`
+	ConsumerLists [][]Consumer     `group:"fxqueue.consumerLists"`
+	Subscriptions []Subscription   `group:"fxqueue.subscriptions"`
+	Meters        meters.Providers
 }
 
 // register runs once every constructor has, and gives the Client its consumers.
@@ -113,26 +115,14 @@ func register(p registerParams) (err error) {
 		return fmt.Errorf("fxqueue: %w", err)
 	}
 	r.middleware, err = sortMiddleware(p.Middleware)
-	if err = cmp.Or(checkMiddlewareWiring(p.Graph, len(p.Middleware)), err); err == nil {
+	if err == nil {
 		err = r.addAll(append(slices.Concat(p.ConsumerLists...), p.Consumers...), p.Subscriptions)
 	}
 	if err != nil {
 		return fmt.Errorf("fxqueue: %w", err)
 	}
-	r.warnUnmarked(p.BareConsumer, p.BareSubscription)
-	warnIfHidden(p, "fxqueue.AsConsumer", "fxqueue.consumers", p.Consumers)
-	warnIfHidden(p, "fxqueue.AsConsumers", "fxqueue.consumerLists", p.ConsumerLists)
-	warnIfHidden(p, "fxqueue.AsSubscription", "fxqueue.subscriptions", p.Subscriptions)
-	warnIfHidden(p, "fxqueue.AsStream", "fxqueue.streams", c.streams)
 	if !c.options.DisableConsumers {
 		p.Lifecycle.Append(fx.Hook{OnStart: c.startConsumers, OnStop: c.drainConsumers})
 	}
 	return p.Meters.Each(func(m metric.MeterProvider) error { return observe(m.Meter(handle.Scope), c) })
-}
-
-// warnIfHidden points out a group that has more constructors than we received values.
-func warnIfHidden[T any](p registerParams, helper, group string, received []T) {
-	if hidden := fxgroup.ProvidersOf[T](p.Graph, group).InGroup - len(received); hidden > 0 {
-		p.Client.log.Warn("a constructor is hidden from fxqueue, and has no effect: remove fx.Private", zap.String("beside", helper), zap.Int("hidden", hidden))
-	}
 }

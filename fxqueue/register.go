@@ -8,8 +8,6 @@ import (
 	"slices"
 	"time"
 
-	"go.uber.org/zap"
-
 	"github.com/fxgrace/fxgrace/fxhealth"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/consume"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/handle"
@@ -82,16 +80,4 @@ func (r registrar) newHandler(origin handle.Origin, timeout time.Duration, f Han
 		Func:   func(ctx context.Context, m *handle.Message) error { return f(ctx, (*Message)(m)) },
 		Origin: origin, Timeout: timeout, Stopping: r.client.seq.Draining(), Tracing: r.client.tracing, Durations: r.durations,
 	}), err
-}
-
-// warnUnmarked points out a consumer or a subscription that is in the graph, but not in its group.
-func (r registrar) warnUnmarked(c Consumer, s Subscription) {
-	if _, err := r.client.durable(c.Stream, c.Name); c.Handle != nil && err != nil {
-		r.client.log.Warn("a consumer does not run: wrap its constructor in fxqueue.AsConsumer",
-			zap.String("stream", c.Stream), zap.String("consumer", c.Name))
-	}
-	if s.Handle != nil && !slices.ContainsFunc(r.client.subscribers, func(has *consume.Subscriber) bool { return has.Subject == s.Subject && has.Queue == s.Queue }) {
-		r.client.log.Warn("a subscription does not run: wrap its constructor in fxqueue.AsSubscription",
-			zap.String("subscription", s.Subject), zap.String("queue", s.Queue))
-	}
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxqueue"
 	"github.com/fxgrace/fxgrace/internal/meters"
 	"github.com/fxgrace/fxgrace/internal/settings"
+	"github.com/fxgrace/fxgrace/internal/wiring"
 )
 
 // Module provides [Options] and [*Outbox]. It takes the graph's *sql.DB, makes its table
@@ -23,6 +24,7 @@ import (
 var Module = fx.Module("outbox",
 	fxdrain.In(fxdrain.Resources),
 	fx.Provide(newOptions, provideOutbox),
+	wiring.Options[Options](),
 	fx.Module("outbox.flush", fxdrain.In(fxdrain.Workers), fx.Invoke(register)),
 )
 

@@ -6,33 +6,27 @@ package settings
 import (
 	"errors"
 	"fmt"
-	"os"
 	"reflect"
 	"regexp"
 	"strings"
 	"time"
 
 	"github.com/caarlos0/env/v11"
-	"go.uber.org/zap"
 )
 
 // FromEnv returns defaults with the variables named by its env tags applied.
-// Space around a value is dropped and an empty value counts as unset. A value with
-// a comment after it is refused, since env files pass that on as part of the value.
+// Each is read by [Lookup], and an empty one counts as unset.
 //
 // A zero field takes its default, but people who type 0 often mean "no limit",
 // so a 0 is refused unless the default is zero or the field is tagged zero:"ok".
 func FromEnv[T any](defaults T) (T, error) {
-	vars := env.ToMap(os.Environ())
+	vars := map[string]string{}
 	var errs []error
 	for field := range reflect.TypeFor[T]().Fields() {
-		if name := field.Tag.Get("env"); comment.MatchString(vars[name]) {
-			errs = append(errs, fmt.Errorf(`%s seems to end in a comment, which would be taken as part of its value: move the "#" and what follows to a line of its own`, name))
-			delete(vars, name)
+		if name := variableOf(field); name != "" {
+			value, err := Lookup(name)
+			vars[name], errs = value, append(errs, err)
 		}
-	}
-	for name, value := range vars {
-		vars[name] = strings.TrimSpace(value)
 	}
 	parsed := defaults
 	err := env.ParseWithOptions(&parsed, env.Options{Environment: vars})
@@ -61,7 +55,23 @@ func FromEnv[T any](defaults T) (T, error) {
 	return parsed, errors.Join(errs...)
 }
 
-var comment = regexp.MustCompile(`\s#|^#\s`)
+// variableOf returns the name of a field's variable, or "" if it has none.
+func variableOf(field reflect.StructField) string {
+	name, _, _ := strings.Cut(field.Tag.Get("env"), ",")
+	return strings.TrimPrefix(name, "-")
+}
+
+// WaitsOff names the fields tagged zero:"ok" that are zero, which for them is no wait and not the default.
+func WaitsOff[T any](options T) (names []string) {
+	for field, value := range reflect.ValueOf(options).Fields() {
+		if isWait(field) && value.IsZero() {
+			names = append(names, field.Name)
+		}
+	}
+	return names
+}
+
+func isWait(field reflect.StructField) bool { return field.Tag.Get("zero") == "ok" }
 
 // sample describes a valid value for a variable whose default is given.
 func sample(name string, def reflect.Value) string {
@@ -77,21 +87,6 @@ func sample(name string, def reflect.Value) string {
 	default:
 		return name + "=true or " + name + "=false"
 	}
-}
-
-// Warn logs each of T's text variables whose value stands in quotes. A shell removes
-// them, but Docker's --env-file and a Compose list do not. It never logs a value.
-func Warn[T any](log *zap.Logger, _ T) {
-	for field := range reflect.TypeFor[T]().Fields() {
-		name := field.Tag.Get("env")
-		if field.Type.Kind() == reflect.String && quoted(strings.TrimSpace(os.Getenv(name))) {
-			log.Warn("a variable's value is in quotes, which are taken as part of it: remove them", zap.String("variable", name))
-		}
-	}
-}
-
-func quoted(value string) bool {
-	return len(value) >= 2 && value[0] == value[len(value)-1] && strings.ContainsAny(value[:1], `"'`)
 }
 
 // shown is a rejected value as an error may give it. Anything longer than a

@@ -44,7 +44,7 @@ func checkUnits(name string, value reflect.Value) error {
 }
 
 func describe(field reflect.StructField) string {
-	if variable := field.Tag.Get("env"); variable != "" && variable != "-" {
+	if variable := variableOf(field); variable != "" {
 		return field.Name + " (" + variable + ")"
 	}
 	return field.Name
