@@ -7,7 +7,8 @@
 //
 // Hooks run by [Phase], whatever the order of the modules. A hook that names no
 // phase is a resource: it starts before any server or consumer and stops after
-// them all. [In] puts a module's hooks into another phase.
+// them all. [In] puts a module's hooks into another phase. An OnStop may be
+// appended until the stop begins, but an OnStart only before the start does.
 //
 // # Time
 //
@@ -40,10 +41,10 @@
 //
 // # How it works
 //
-// The module decorates fx.Lifecycle, so it sees every hook, and gives fx only
-// placeholders that wait for the real ones. The stop runs in a goroutine of its own,
-// because fx skips the remaining hooks when its context ends and stalls when its
-// logger does.
+// The module decorates fx.Lifecycle, so it sees every hook, and gives fx only one for
+// the whole start and one for the whole stop. fx's log shows those two, and the [Report]
+// has the time of each real one. The stop runs in a goroutine of its own, because fx
+// skips the remaining hooks when its context ends and stalls when its logger does.
 //
 //	signal, app.Stop ─ signalHandler ─┐                        ┌─ budget: how long each hook has
 //	Sequence.Stop ────────────────────┴─ progress ── stopper ──┴─ outcome ── fxBridge ── fx

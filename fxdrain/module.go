@@ -42,7 +42,7 @@ func In(phase Phase) fx.Option {
 		if p.Bridge == nil {
 			return nil, errors.New("fxdrain.Module is missing: list it directly in fx.New")
 		}
-		return &lifecycle{bridge: p.Bridge, phase: phase}, nil
+		return &lifecycle{seq: p.Bridge.seq, phase: phase}, nil
 	}
 	return fx.Options(fx.Decorate(decorate), fx.Invoke(func(fx.Lifecycle) {}))
 }

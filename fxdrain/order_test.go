@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"regexp"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -85,19 +86,11 @@ func closeCache(context.Context) error {
 }
 
 func TestHooksKeepTheirNames(t *testing.T) {
-	var fxLog bytes.Buffer
-	a := startApp(t,
-		fx.WithLogger(func() fxevent.Logger { return &fxevent.ConsoleLogger{W: &fxLog} }),
-		appends(fx.Hook{OnStart: openPool, OnStop: closeCache}, fx.StopHook(closePool)))
+	a := startApp(t, appends(fx.Hook{OnStart: openPool, OnStop: closeCache}, fx.StopHook(closePool)))
 	err := a.Stop(t.Context())
 	wantError(t, err, "fxdrain_test.closePool (appended by ", "appends.func", "leak")
 	if n := strings.Count(err.Error(), "leak"); n != 1 {
 		t.Errorf("the error is there %d times: %v", n, err)
-	}
-	for _, want := range []string{"openPool() executing", "closeCache() executing", "closePool() called by"} {
-		if !strings.Contains(fxLog.String(), want) {
-			t.Errorf("fx's log lacks %q:\n%s", want, &fxLog)
-		}
 	}
 	report, _ := a.seq.Report()
 	if h := report.Hooks; len(h) != 2 || !strings.HasSuffix(h[0].Name, ".closePool") || !strings.HasSuffix(h[1].Name, ".closeCache") {
@@ -119,12 +112,45 @@ func TestALoggerThatUsesTheLifecycleIsBuiltOnce(t *testing.T) {
 	}
 }
 
-func TestAHookAppendedTooLateIsPointedOut(t *testing.T) {
-	a := startApp(t, fx.Invoke(func(lc fx.Lifecycle) {
-		lc.Append(fx.StartHook(func() { lc.Append(fx.StopHook(closePool)) }))
-	}))
-	stopCleanly(t, a)
-	if a.logs.FilterMessageSnippet("appended after the start").Len() != 1 {
+// fx times a hook from when it asks for it, which for a pool would include the delay and the drain.
+func TestFxsLogBlamesNoHookForTheTimeOfOthers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var fxLog bytes.Buffer
+		slowServer := fx.StartStopHook(func() { time.Sleep(3 * time.Second) }, func() {})
+		stopCleanly(t, startApp(t, fx.WithLogger(func() fxevent.Logger { return &fxevent.ConsoleLogger{W: &fxLog} }),
+			appends(fx.Hook{OnStart: openPool, OnStop: closeCache}), in(fxdrain.Servers, slowServer)))
+		for _, want := range []string{`startAllHooks.* ran successfully in 3s`, `drainAndStopAllHooks.* ran successfully in 5s`} {
+			if !regexp.MustCompile(want).Match(fxLog.Bytes()) {
+				t.Errorf("fx's log lacks %q", want)
+			}
+		}
+		if blamed := regexp.MustCompile(`(openPool|closeCache).* ran successfully in [1-9].*`).FindAllString(fxLog.String(), -1); blamed != nil {
+			t.Errorf("fx's log says %q", blamed)
+		}
+	})
+}
+
+func TestAStopHookThatIsAppendedLateRunsInItsPlace(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		j := newJournal()
+		var lc fx.Lifecycle
+		opensPool := fx.StartHook(func() { lc.Append(j.slow("pool", 0)) })
+		a := startApp(t, fx.Populate(&lc), appends(j.hook("config"), opensPool, j.hook("store")), in(fxdrain.Servers, j.hook("server")))
+		lc.Append(j.slow("lazy", 0))
+		stopCleanly(t, a)
+		j.expect(t, "+config +store +server -server@5s -lazy@5s -store@5s -pool@5s -config@5s")
+	})
+}
+
+func TestAStartHookThatIsAppendedLateFailsTheStart(t *testing.T) {
+	var lc fx.Lifecycle
+	late := func() { lc.Append(fx.StartHook(openPool)) }
+	wantError(t, newApp(t, fx.Populate(&lc), appends(fx.StartHook(late))).Start(t.Context()), "openPool", "after the start began", "fx.Invoke")
+
+	// Once the app serves, it is too late to fail the start, and no reason to stop.
+	a := startApp(t, fx.Populate(&lc))
+	late()
+	if stopCleanly(t, a); a.logs.FilterMessageSnippet("will never run").Len() != 1 {
 		t.Errorf("logs: %v", a.logs.All())
 	}
 }

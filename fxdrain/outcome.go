@@ -18,24 +18,17 @@ const maxStopErrors = 100
 // outcome collects what went wrong, and what became of each hook.
 type outcome struct {
 	mu         sync.Mutex
-	failures   []*failure
+	failures   []error
+	given      int             // how many of them fx has had
 	stopErrors map[string]bool // the texts of those given to Sequence.Stop
 	hooks      []HookReport
 	sealed     *Report // nil until the last hook has ended
 }
 
-// failure is an error that fx must be given exactly once.
-type failure struct {
-	err   error
-	hook  *hook // whose OnStop failed, or nil
-	given bool
-}
-
-// fail records an error. h is nil unless it came from that hook's OnStop.
-func (o *outcome) fail(h *hook, err error) {
+func (o *outcome) fail(err error) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.failures = append(o.failures, &failure{err: err, hook: h})
+	o.failures = append(o.failures, err)
 }
 
 // failOnce records an error unless it has one with that text. It says whether a
@@ -53,7 +46,7 @@ func (o *outcome) failOnce(err error) (missedReport bool) {
 		o.stopErrors = map[string]bool{}
 	}
 	o.stopErrors[text] = true
-	o.failures = append(o.failures, &failure{err: err})
+	o.failures = append(o.failures, err)
 	return o.sealed != nil
 }
 
@@ -63,17 +56,15 @@ func (o *outcome) addHook(h HookReport) {
 	o.hooks = append(o.hooks, h)
 }
 
-// give returns the failures that fx has not had yet: a hook's, or with nil all.
-func (o *outcome) give(h *hook) error {
+// give returns the failures that fx has not had yet.
+func (o *outcome) give() error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	var errs []error
-	for _, f := range o.failures {
-		if !f.given && (h == nil || f.hook == h) {
-			f.given = true
-			errs = append(errs, redact.Error(f.err)) // fx will log it
-		}
+	for _, err := range o.failures[o.given:] {
+		errs = append(errs, redact.Error(err)) // fx will log it
 	}
+	o.given = len(o.failures)
 	return errors.Join(errs...)
 }
 
@@ -83,7 +74,7 @@ func (o *outcome) seal(r Report) {
 	defer o.mu.Unlock()
 	r.Hooks = o.hooks
 	if abandoned := r.abandoned(); len(o.failures) == 0 && abandoned != nil {
-		o.failures = append(o.failures, &failure{err: abandoned})
+		o.failures = append(o.failures, abandoned)
 	}
 	o.sealed = &r
 }
@@ -93,11 +84,7 @@ func (o *outcome) report() Report {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	r := *o.sealed
-	var errs []error
-	for _, f := range o.failures {
-		errs = append(errs, f.err)
-	}
-	r.Err = errors.Join(errs...)
+	r.Err = errors.Join(o.failures...)
 	return r
 }
 
@@ -107,8 +94,8 @@ func (o *outcome) crashStacks() zap.Field {
 	failures := slices.Clone(o.failures)
 	o.mu.Unlock()
 	var stacks []byte
-	for _, f := range failures {
-		if crash, ok := errors.AsType[*usercode.Crash](f.err); ok {
+	for _, err := range failures {
+		if crash, ok := errors.AsType[*usercode.Crash](err); ok {
 			stacks = append(append(stacks, crash.Stack...), '\n')
 		}
 	}

@@ -41,14 +41,22 @@ func newProgress(b *budget) *progress {
 	return &progress{budget: b, started: make(chan struct{}), draining: make(chan struct{}), done: make(chan struct{})}
 }
 
-// add returns false if the hook comes too late to be started.
+// add returns false if the hook comes too late to be run. One with only an OnStop is
+// taken until the stop begins, and counts as the latest to have started.
 func (p *progress) add(h *hook) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.startCtx != nil {
+	switch {
+	case p.startCtx == nil:
+		p.hooks = append(p.hooks, h)
+	case h.onStart == nil && p.cause == nil:
+		close(h.start.returned)
+		p.hooks = slices.Insert(p.hooks, p.launched, h)
+		p.launched++
+		p.succeeded++
+	default:
 		return false
 	}
-	p.hooks = append(p.hooks, h)
 	return true
 }
 
@@ -67,9 +75,9 @@ func (p *progress) beginStart(ctx context.Context, o Options) bool {
 	return true
 }
 
-// launchNext returns the hook to start now. It returns nil if all have started, if
-// the start was interrupted, or if fx is yet to ask for the next hook.
-func (p *progress) launchNext(asked *hook) (next *hook, interrupted bool) {
+// launchNext returns the hook to start now. It returns nil if all have started, or
+// if the start was interrupted.
+func (p *progress) launchNext() (next *hook, interrupted bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.cause != nil {
@@ -82,11 +90,8 @@ func (p *progress) launchNext(asked *hook) (next *hook, interrupted bool) {
 		}
 		return nil, false
 	}
-	if next = p.hooks[p.launched]; next != asked && next.startedByFx() {
-		return nil, false
-	}
 	p.launched++
-	return next, false
+	return p.hooks[p.launched-1], false
 }
 
 func (p *progress) hookSucceeded() {
@@ -99,7 +104,7 @@ func (p *progress) hookSucceeded() {
 func (p *progress) launchedHooks() []*hook {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.hooks[:p.launched]
+	return slices.Clone(p.hooks[:p.launched]) // add may shift them
 }
 
 // beginStop is the one way into a stop. It says whether this call began it.

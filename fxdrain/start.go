@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -56,17 +57,15 @@ func keepTimeForRollback(outer context.Context, reserve time.Duration) (context.
 	return context.WithDeadline(outer, deadline.Add(-min(reserve, time.Until(deadline)/5)))
 }
 
-// advance starts the hook that fx asked for, and then those after it, up to the
-// next one that fx will ask for. So fx's last OnStart starts all the phases above
-// Resources. If the start cannot go on, advance returns after the rollback.
-func (st *starter) advance(asked *hook) error {
+// run starts every hook. If the start cannot go on, it returns after the rollback.
+func (st *starter) run() error {
 	p := st.seq.progress
 	for {
-		h, interrupted := p.launchNext(asked)
+		h, interrupted := p.launchNext()
 		if interrupted {
 			<-p.done
 			st.seq.exit.mainKnows.Store(true)
-			return st.seq.outcome.give(nil)
+			return st.seq.outcome.give()
 		}
 		if h == nil {
 			return nil
@@ -83,6 +82,7 @@ func (st *starter) startHook(h *hook) {
 		close(h.start.returned)
 		return
 	}
+	st.seq.log.Debug("running an OnStart hook", zap.String("hook", h.startName), zap.String("appendedBy", h.caller))
 	h.start.launch(func() error { return h.onStart(st.ctx) }, func(err error) {
 		if err == nil {
 			p.hookSucceeded()
@@ -119,10 +119,10 @@ func (st *starter) expired() {
 }
 
 func placeInStart(p *progress) string {
-	hooks := p.launchedHooks()
-	if len(hooks) == 0 {
-		return "before any hook"
+	for _, h := range slices.Backward(p.launchedHooks()) {
+		if h.onStart != nil {
+			return fmt.Sprintf("in OnStart hook %s (appended by %s)", h.startName, h.caller)
+		}
 	}
-	h := hooks[len(hooks)-1]
-	return fmt.Sprintf("in OnStart hook %s (appended by %s)", h.startName, h.caller)
+	return "before any hook"
 }

@@ -32,7 +32,7 @@ func carryOutStop(startCtx context.Context, s *Sequence, cancelStart func()) {
 	if st.cause.interrupted {
 		s.exit.mainKnowsAfter(startCtx)
 		if !st.cause.failed {
-			s.outcome.fail(nil, fmt.Errorf("the start was interrupted by %s %s", st.cause.name, placeInStart(s.progress)))
+			s.outcome.fail(fmt.Errorf("the start was interrupted by %s %s", st.cause.name, placeInStart(s.progress)))
 		}
 		cancelStart()
 	}
@@ -60,7 +60,7 @@ func (st *stopper) skipDelayIfNeverReady() {
 		return nil
 	}, func(crash error) {
 		if crash != nil {
-			s.outcome.fail(nil, fmt.Errorf("a function given to Sequence.ReadyWhen: %w", crash))
+			s.outcome.fail(fmt.Errorf("a function given to Sequence.ReadyWhen: %w", crash))
 		}
 	})
 }
@@ -85,7 +85,7 @@ func (st *stopper) startedHooks() map[Phase][]*hook {
 	for _, h := range slices.Backward(st.seq.progress.launchedHooks()) {
 		if !st.seq.budget.wait(h.start.returned, func(p plan) time.Time { return halfway(now, p.last()) }) {
 			report := HookReport{Name: h.startName, AppendedBy: h.caller, Phase: h.owner.phase, Elapsed: time.Since(now), Err: errAbandoned, Abandoned: true}
-			st.record("OnStart", nil, h.start, report)
+			st.record("OnStart", h.start, report)
 		} else if h.start.err == nil && h.onStop != nil {
 			phases[h.owner.phase] = append(phases[h.owner.phase], h)
 		}
@@ -117,8 +117,7 @@ func (st *stopper) stopEach(hooks []*hook, allowed allowance) {
 	for _, h := range hooks {
 		began, c := time.Now(), newCall()
 		abandoned, err := st.bounded(allowed, c, h.onStop)
-		st.record("OnStop", h, c, HookReport{Name: h.stopName, AppendedBy: h.caller, Phase: h.owner.phase, Elapsed: time.Since(began), Err: err, Abandoned: abandoned})
-		close(h.stopped)
+		st.record("OnStop", c, HookReport{Name: h.stopName, AppendedBy: h.caller, Phase: h.owner.phase, Elapsed: time.Since(began), Err: err, Abandoned: abandoned})
 	}
 }
 
@@ -151,8 +150,8 @@ func (st *stopper) bounded(allowed allowance, c *call, step func(context.Context
 	return false, c.err
 }
 
-// record adds a hook to the outcome. stopped is nil if it is the OnStart that failed.
-func (st *stopper) record(kind string, stopped *hook, c *call, h HookReport) {
+// record adds a hook to the outcome. kind is "OnStop", or "OnStart" for one that was abandoned.
+func (st *stopper) record(kind string, c *call, h HookReport) {
 	st.seq.outcome.addHook(h)
 	if h.Err == nil {
 		return
@@ -161,12 +160,12 @@ func (st *stopper) record(kind string, stopped *hook, c *call, h HookReport) {
 	if h.Abandoned {
 		fields = append(fields, c.stacks())
 	}
-	if stopped != nil && h.Phase == Telemetry { // spans and metrics are not the service's work
+	if kind == "OnStop" && h.Phase == Telemetry { // spans and metrics are not the service's work
 		fields = append(fields, zap.Error(redact.Error(h.Err)), usercode.Stack(h.Err))
 		st.troubles.add(func() { log.Warn("a Telemetry hook did not finish, so spans or metrics may be missing", fields...) })
 		return
 	}
-	st.seq.outcome.fail(stopped, fmt.Errorf("%s hook %s (appended by %s): %w", kind, h.Name, h.AppendedBy, h.Err))
+	st.seq.outcome.fail(fmt.Errorf("%s hook %s (appended by %s): %w", kind, h.Name, h.AppendedBy, h.Err))
 	if h.Abandoned {
 		st.troubles.add(func() { log.Error("a hook was abandoned", fields...) })
 	}
@@ -182,7 +181,7 @@ func (st *stopper) conclude(elapsed time.Duration) {
 	for _, observe := range s.onOutcome.all() {
 		observers.Go(func() {
 			if _, err := st.bounded(forClosing, newCall(), func(context.Context) error { observe(s.outcome.report()); return nil }); err != nil {
-				s.outcome.fail(nil, fmt.Errorf("a function given to Sequence.OnOutcome: %w", err))
+				s.outcome.fail(fmt.Errorf("a function given to Sequence.OnOutcome: %w", err))
 			}
 		})
 	}
@@ -196,6 +195,6 @@ func (st *stopper) conclude(elapsed time.Duration) {
 		return flush(s.log)
 	})
 	if err != nil {
-		s.outcome.fail(nil, fmt.Errorf("flushing the log: %w", err))
+		s.outcome.fail(fmt.Errorf("flushing the log: %w", err))
 	}
 }
