@@ -86,7 +86,7 @@ func (g *group) close() {
 	g.closed = true
 }
 
-// wait returns the tasks that are still running when ctx ends. Close the group first.
+// wait returns the tasks that are still running when ctx ends, or that came meanwhile.
 func (g *group) wait(ctx context.Context) tasks {
 	for _, t := range g.stillRunning() {
 		select {
@@ -95,6 +95,21 @@ func (g *group) wait(ctx context.Context) tasks {
 		}
 	}
 	return g.stillRunning()
+}
+
+// finish is wait for a group whose tasks may add more. It closes the group when none is left, or ctx ends.
+func (g *group) finish(ctx context.Context) tasks {
+	for {
+		g.wait(ctx)
+		g.mu.Lock()
+		left := slices.Collect(maps.Keys(g.running))
+		over := len(left) == 0 || ctx.Err() != nil
+		g.closed = over
+		g.mu.Unlock()
+		if over {
+			return left
+		}
+	}
 }
 
 func (g *group) stillRunning() tasks {

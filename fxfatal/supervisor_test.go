@@ -78,7 +78,6 @@ func TestWorkersOutliveServersAndNotPools(t *testing.T) {
 		a.sup.Go("job", func(context.Context) error { events <- "job"; return nil })
 		a.sup.Fail(nil)
 		a.RequireStop()
-		a.sup.Go("late", func(context.Context) error { events <- "late"; return nil })
 		synctest.Wait()
 		close(events)
 
@@ -89,8 +88,32 @@ func TestWorkersOutliveServersAndNotPools(t *testing.T) {
 		if want := strings.Fields("+pool +worker +server job -server -worker -pool"); !slices.Equal(got, want) {
 			t.Errorf("got %v, want %v", got, want)
 		}
-		if a.sup.Err() != nil || a.logs.FilterMessageSnippet("was not started").Len() != 1 {
+		if a.sup.Err() != nil {
 			t.Errorf("error %v; logs %v", a.sup.Err(), a.logs.All())
+		}
+	})
+}
+
+func TestAGoroutineThatComesLateRunsOrFailsTheStop(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		a, flushed := newApp(t), false
+		a.sup.Go("batcher", func(ctx context.Context) error {
+			<-ctx.Done()
+			a.sup.Go("last batch", func(context.Context) error { time.Sleep(time.Second); flushed = true; return nil })
+			return nil
+		})
+		a.RequireStart().RequireStop()
+		if !flushed {
+			t.Error("the stop was clean, and the last batch was dropped")
+		}
+
+		a = newApp(t, fx.Invoke(func(lc fx.Lifecycle, sup *fxfatal.Supervisor) {
+			lc.Append(fx.StopHook(func() {
+				sup.Go("receipt", func(context.Context) error { t.Error("it ran while the pools closed"); return nil })
+			}))
+		}))
+		if err := a.RequireStart().Stop(t.Context()); err == nil || !strings.Contains(err.Error(), "receipt: it was not run") {
+			t.Errorf("the stop returned %v", err)
 		}
 	})
 }

@@ -17,8 +17,9 @@ import (
 // request and message, before any pool closes.
 //
 // An error or a panic fails the app as [Supervisor.Fail] does. Returning nil is
-// fine at any time, and so is context.Canceled once cancelled. After the Workers
-// phase has begun to stop, Go logs a warning and runs nothing.
+// fine at any time, and so is context.Canceled once cancelled. A goroutine that
+// comes while the phase waits for others is run and awaited too, already cancelled. One
+// that comes later cannot be run, since pools are closing, and so fails the stop.
 func (s *Supervisor) Go(name string, run func(context.Context) error) {
 	origin := debug.Stack()
 	added := s.workers.add(name, run, func(err error) {
@@ -28,7 +29,7 @@ func (s *Supervisor) Go(name string, run func(context.Context) error) {
 		}
 	})
 	if !added {
-		s.logger().Warn("a goroutine was not started, because the workers have been stopped", zap.String("name", name))
+		s.failTask(name, errNotRun, origin)
 	}
 }
 
@@ -82,9 +83,8 @@ func (s *Supervisor) failTask(name string, err error, origin []byte) {
 }
 
 func (s *Supervisor) stopWorkers(ctx context.Context) error {
-	s.workers.close()
 	s.workers.cancel(nil)
-	stuck := s.workers.wait(ctx)
+	stuck := s.workers.finish(ctx)
 	if len(stuck) == 0 {
 		return nil
 	}
