@@ -11,6 +11,8 @@ import (
 	"testing"
 	"time"
 	"unicode"
+
+	"github.com/fxgrace/fxgrace/internal/settings"
 )
 
 // echoWindow is how soon after a SIGINT another counts as the same one. Wrappers
@@ -31,7 +33,7 @@ func parseSignals(list string) ([]os.Signal, error) {
 			}
 		}
 		if len(signals) == before {
-			return nil, fmt.Errorf("fxdrain: Signals (DRAIN_SIGNALS) has %q: use any of INT, HUP and QUIT, with commas between them", word)
+			return nil, fmt.Errorf("fxdrain: Signals (DRAIN_SIGNALS) has %s: use any of INT, HUP and QUIT, with commas between them", settings.Quote(word))
 		}
 	}
 	return signals, nil

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"os"
 	"runtime"
 	"runtime/debug"
 	"sync"
@@ -55,7 +56,11 @@ func newSupervisor(seq *fxdrain.Sequence, o Options) *Supervisor {
 
 func (s *Supervisor) start() {
 	log := s.logger()
-	log.Info("starting", zap.String("terminationLog", s.termination.path))
+	path := s.termination.path
+	if _, err := os.Stat(path); err != nil {
+		path = "none" // and what names no file may be a secret in the wrong variable
+	}
+	log.Info("starting", zap.String("terminationLog", path))
 	settings.Warn(log, Options{})
 	if err := s.termination.check(); err != nil {
 		log.Warn("the termination log cannot be written", zap.Error(err))

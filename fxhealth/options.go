@@ -59,7 +59,7 @@ func (o Options) validate() error {
 	} {
 		// Anything else would be a pattern, or a whole subtree, to a router.
 		if p.path == "/" || p.path != path.Clean("/"+p.path) || strings.ContainsAny(p.path, " \t{}*?#%") {
-			return fmt.Errorf("fxhealth: %s is %q: use a plain path with no slash at its end, such as /healthz", p.name, p.path)
+			return fmt.Errorf("fxhealth: %s is %s: use a plain path with no slash at its end, such as /healthz", p.name, settings.Quote(p.path))
 		}
 		if other, ok := taken[p.path]; ok {
 			return fmt.Errorf("fxhealth: %s and %s are both %q: give each probe its own path", other, p.name, p.path)

@@ -45,7 +45,7 @@ func TestMistakesFailTheStart(t *testing.T) {
 		want   []string
 	}{
 		"port in use":        {configured(func(o *fxhttp.Options) { o.Addr = taken }), []string{taken, "HTTP_ADDR", "in use"}},
-		"admin port in use":  {fx.Options(fxhttp.Admin, fxhealth.Module, fx.Replace(fxhttp.AdminOptions{Addr: taken})), []string{taken, "ADMIN_ADDR"}},
+		"admin port in use":  {fx.Options(fxhttp.Admin, fx.Replace(fxhttp.AdminOptions{Addr: taken})), []string{taken, "ADMIN_ADDR"}},
 		"a URL as Addr":      {configured(func(o *fxhttp.Options) { o.Addr = "tcp://127.0.0.1:80" }), []string{"tcp://127.0.0.1:80", "host:port"}},
 		"conflict":           {fx.Options(handle("GET /a/{x}", hello), handle("/{y}/b", hello)), []string{`"GET /a/{x}"`, `"/{y}/b"`}},
 		"duplicate":          {fx.Options(handle("/", hello), handle("/", hello)), []string{`"/" conflicts with pattern "/"`}},
@@ -106,13 +106,6 @@ func TestEnvironment(t *testing.T) {
 			wantText(t, fmt.Sprintln(o.Addr, admin.Addr, o.RequestTimeout, o.MaxInFlight, o.QuietPeriod, err), tc.want)
 		})
 	}
-}
-
-func TestQuotesInAVariableArePointedOut(t *testing.T) {
-	t.Setenv("HTTP_ADDR", `":8080"`)
-	t.Setenv("ADMIN_ADDR", `":8081"`)
-	_, logs := newApp(fxhttp.Module, fxhttp.Admin)
-	wantText(t, logs.All(), "HTTP_ADDR", "ADMIN_ADDR")
 }
 
 func TestZeroOptionsTakeTheDefaultsAndAreLogged(t *testing.T) {

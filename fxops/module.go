@@ -11,12 +11,14 @@ import (
 	"github.com/fxgrace/fxgrace/fxhealth"
 	"github.com/fxgrace/fxgrace/fxhttp"
 	"github.com/fxgrace/fxgrace/internal/settings"
+	"github.com/fxgrace/fxgrace/internal/wiring"
 )
 
 // Module opens the admin port with the package's routes. It includes fxhttp.Admin, and provides
 // [Options] and [MeterProvider]. It needs fxdrain.Module and fxhealth.Module.
 var Module = fx.Module("fxops",
 	fxhttp.Admin,
+	wiring.Options[Options](),
 	fx.Provide(
 		newOptions, provideGuard, newMetrics,
 		func(m *metrics) MeterProvider { return m.provider },

@@ -8,9 +8,9 @@ import (
 )
 
 // Option goes into fxtest.New beside the app's own options. It changes the defaults
-// of the modules: no drain delay, free loopback ports, no signal handlers
-// and no termination log. The real start and stop code still runs, and the app's
-// own fx.Decorate still outranks these defaults.
+// of the modules: no drain delay, free loopback ports, no signal handlers, no
+// termination log, and no request refused for want of CPU. The real start and stop
+// code still runs, and the app's own fx.Decorate still outranks these defaults.
 var Option = fx.Supply(wiring.UnderTest(true))
 
 // Override changes the options of any fxgrace module for a test, after the app's own

@@ -51,7 +51,7 @@ func (o Options) validate() error {
 	const interval = "Options.PollInterval (OUTBOX_POLL_INTERVAL)"
 	switch {
 	case !tableName.MatchString(o.Table):
-		return fmt.Errorf("Options.Table (OUTBOX_TABLE) is %.60q: use up to 50 of a-z, 0-9 and _, and choose a schema with search_path", o.Table)
+		return fmt.Errorf("Options.Table (OUTBOX_TABLE) is %s: use up to 50 of a-z, 0-9 and _, and choose a schema with search_path", settings.Quote(o.Table))
 	case o.PollInterval < 0:
 		return fmt.Errorf("%s is %v: use a positive duration", interval, o.PollInterval)
 	}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"regexp"
+	"strconv"
 	"strings"
 )
 
@@ -36,3 +37,12 @@ var (
 	invisible   = regexp.MustCompile(`[\p{Cf}\x01-\x08\x0e-\x1f\x7f]`)
 	placeholder = regexp.MustCompile(`\$\{[A-Z_][A-Z0-9_]+(?::?[-?][^}]*)?\}|\$\([A-Z_][A-Z0-9_]+\)|^\$[A-Z]+_[A-Z0-9_]+$|^\{\{.*\}\}$|^<no value>$`)
 )
+
+// Quote is a refused text value as an error may give it. A long one may be a secret
+// that was put into the wrong variable, so only its length is given.
+func Quote(value string) string {
+	if len(value) > 16 {
+		return fmt.Sprintf("a value of %d bytes (not shown)", len(value))
+	}
+	return strconv.Quote(value)
+}

@@ -18,6 +18,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxgrpc"
 	"github.com/fxgrace/fxgrace/fxhealth"
 	"github.com/fxgrace/fxgrace/fxhttp"
+	"github.com/fxgrace/fxgrace/fxops"
 	"github.com/fxgrace/fxgrace/fxqueue"
 	"github.com/fxgrace/fxgrace/fxqueue/outbox"
 )
@@ -26,7 +27,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // build builds an app with every module. It is not started, so it opens no port and dials no broker.
 func build(options ...fx.Option) error {
-	return fx.New(fx.NopLogger, fx.Supply(zap.NewNop(), new(sql.DB)), fxdrain.Module, fxfatal.Module, fxhealth.Module, fxhttp.Module, fxhttp.Admin,
+	return fx.New(fx.NopLogger, fx.Supply(zap.NewNop(), new(sql.DB)), fxdrain.Module, fxfatal.Module, fxhealth.Module, fxhttp.Module, fxops.Module,
 		fxgrpc.Module, fxqueue.Module, outbox.Module, fx.Options(options...)).Err()
 }
 

@@ -13,6 +13,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxgrpc"
 	"github.com/fxgrace/fxgrace/fxhealth"
 	"github.com/fxgrace/fxgrace/fxhttp"
+	"github.com/fxgrace/fxgrace/fxops"
 	"github.com/fxgrace/fxgrace/fxqueue"
 	"github.com/fxgrace/fxgrace/fxqueue/outbox"
 )
@@ -23,7 +24,7 @@ func TestADecoratorThatCannotReachItsModuleFailsTheStart(t *testing.T) {
 	for name, decorator := range map[string]fx.Option{
 		"fxdrain.Options": same[fxdrain.Options](), "fxfatal.Options": same[fxfatal.Options](), "fxhealth.Options": fx.Replace(fxhealth.Options{}),
 		"fxhttp.Options": same[fxhttp.Options](), "fxhttp.AdminOptions": same[fxhttp.AdminOptions](), "fxgrpc.Options": same[fxgrpc.Options](),
-		"fxqueue.Options": same[fxqueue.Options](), "outbox.Options": same[outbox.Options](),
+		"fxqueue.Options": same[fxqueue.Options](), "outbox.Options": same[outbox.Options](), "fxops.Options": same[fxops.Options](),
 	} {
 		wantText(t, build(fx.Module("config", decorator)), name, `"config"`, "fx.New")
 		if err := build(decorator); err != nil {
@@ -59,6 +60,7 @@ func TestATestOverridesOptionsThatTheServiceDecorates(t *testing.T) {
 	testOverride(t, "", func(o *fxhttp.AdminOptions) *string { return &o.Addr })
 	testOverride(t, "", func(o *fxgrpc.Options) *string { return &o.Addr })
 	testOverride(t, "(NATS_JS_DOMAIN)", func(o *fxqueue.Options) *string { return &o.Domain })
+	testOverride(t, "ADMIN_TOKEN", func(o *fxops.Options) *string { return &o.Token })
 	testOverride(t, "(OUTBOX_TABLE)", func(o *outbox.Options) *string { return &o.Table })
 
 	wantText(t, build(draintest.Override(func(*time.Duration) {})), "time.Duration is not the options")

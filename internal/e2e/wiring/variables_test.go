@@ -2,6 +2,7 @@ package wiring
 
 import (
 	"fmt"
+	"os"
 	"reflect"
 	"strings"
 	"testing"
@@ -15,6 +16,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxgrpc"
 	"github.com/fxgrace/fxgrace/fxhealth"
 	"github.com/fxgrace/fxgrace/fxhttp"
+	"github.com/fxgrace/fxgrace/fxops"
 	"github.com/fxgrace/fxgrace/fxqueue"
 	"github.com/fxgrace/fxgrace/fxqueue/outbox"
 	"github.com/fxgrace/fxgrace/fxqueue/queuetest"
@@ -24,7 +26,8 @@ import (
 // variables lists those of every module.
 func variables() (names []string) {
 	for _, options := range []any{
-		fxdrain.Options{}, fxfatal.Options{}, fxhealth.Options{}, fxhttp.Options{}, fxhttp.AdminOptions{}, fxgrpc.Options{}, fxqueue.Options{}, outbox.Options{},
+		fxdrain.Options{}, fxfatal.Options{}, fxhealth.Options{}, fxhttp.Options{}, fxhttp.AdminOptions{}, fxgrpc.Options{},
+		fxqueue.Options{}, outbox.Options{}, fxops.Options{},
 	} {
 		for field := range reflect.TypeOf(options).Fields() {
 			if name := strings.Trim(field.Tag.Get("env"), "-"); name != "" {
@@ -60,7 +63,7 @@ func TestTheVariablesOfOthersDrawNoWarning(t *testing.T) {
 	others := strings.Fields(`PORT HOST HTTP_PROXY HTTPS_PROXY http_proxy NO_PROXY GRPC_PROXY grpc_proxy HTTP_HOST HTTP_TIMEOUT HTTP_AUTH
 		GRPC_GO_LOG_SEVERITY_LEVEL GRPC_GO_LOG_VERBOSITY_LEVEL GRPC_TRACE GRPC_VERBOSITY GRPC_XDS_BOOTSTRAP GRPC_DIAL_TIMEOUT GRPC_ENFORCE_ALPN_ENABLED
 		NATS_USER NATS_PASSWORD NATS_NKEY NATS_JWT NATS_SEED NATS_TIMEOUT NATS_CONTEXT NATS_COLOR NATS_SOCKS_PROXY NATS_HOST NATS_JS NATS_ID NATS_NAME
-		QUEUE_URL QUEUE_NAME HEALTHCHECK_TIMEOUT TRAIN_TIMEOUT MAIN_TIMEOUT RPC_ADDR ADMIN_TOKEN ADMIN_USER TERM TERMINFO NOTIFY_SOCKET LISTEN_FDS
+		QUEUE_URL QUEUE_NAME HEALTHCHECK_TIMEOUT TRAIN_TIMEOUT MAIN_TIMEOUT RPC_ADDR ADMIN_USER TERM TERMINFO NOTIFY_SOCKET LISTEN_FDS
 		NOMAD_ADDR_http OTEL_EXPORTER_OTLP_TIMEOUT`)
 	for _, service := range []string{"NATS", "HTTP", "GRPC", "ADMIN", "QUEUE", "HEALTH", "DRAIN", "OUTBOX", "KUBERNETES"} {
 		for link := range strings.FieldsSeq("PORT SERVICE_HOST SERVICE_PORT SERVICE_PORT_HTTP PORT_4222_TCP PORT_4222_TCP_ADDR PORT_80_TCP_PORT PORT_80_TCP_PROTO") {
@@ -80,6 +83,7 @@ func TestTheVariablesOfOthersDrawNoWarning(t *testing.T) {
 	settings.Warn(log, fxgrpc.Options{})
 	settings.Warn(log, fxqueue.Options{})
 	settings.Warn(log, outbox.Options{})
+	settings.Warn(log, fxops.Options{})
 	for _, record := range logs.All() {
 		t.Error(record.ContextMap())
 	}
@@ -114,5 +118,34 @@ func TestAnOddValueThatMayBeMeantIsKept(t *testing.T) {
 		if err := build(fx.Populate(&o)); err != nil || o.Token != token {
 			t.Errorf("%q became %q: %v", token, o.Token, err)
 		}
+	}
+}
+
+// A secret that is pasted into the wrong variable may be refused or taken, but is never shown.
+func TestASecretInTheWrongVariableIsNotShown(t *testing.T) {
+	for _, name := range append(variables(), "PORT") {
+		if strings.HasPrefix(name, "NATS_") || strings.HasPrefix(name, "QUEUE_") {
+			continue // fxqueue's tests have these, and a broker
+		}
+		t.Run(name, func(t *testing.T) {
+			for _, addr := range []string{"HTTP_ADDR", "ADMIN_ADDR", "GRPC_ADDR"} {
+				t.Setenv(addr, "127.0.0.1:0")
+			}
+			if name == "PORT" {
+				t.Setenv("HTTP_ADDR", "")
+			}
+			t.Setenv("DRAIN_DELAY", "0s")
+			t.Setenv("TERMINATION_LOG", os.DevNull)
+			t.Setenv(name, "postgres://app:hunter2@127.0.0.1:5432/orders")
+			core, logs := observer.New(zap.DebugLevel)
+			app := fx.New(fx.NopLogger, fx.Supply(zap.New(core)), fxdrain.Module, fxfatal.Module, fxhealth.Module, fxhttp.Module, fxhttp.Admin, fxgrpc.Module)
+			shown := fmt.Sprint(app.Start(t.Context()), app.Stop(t.Context()), build())
+			for _, record := range logs.All() {
+				shown += fmt.Sprintln(record.Message, record.ContextMap())
+			}
+			if i := strings.Index(shown, "hunter2"); i >= 0 {
+				t.Error(shown[max(i-200, 0):])
+			}
+		})
 	}
 }
