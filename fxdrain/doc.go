@@ -42,7 +42,7 @@
 // # How it works
 //
 // The module decorates fx.Lifecycle, so it sees every hook, and gives fx only one for
-// the whole start and one for the whole stop. fx's log shows those two, and the [Report]
+// the whole start and one for the whole stop. fx's log shows those, and the [Report]
 // has the time of each real one. The stop runs in a goroutine of its own, because fx
 // skips the remaining hooks when its context ends and stalls when its logger does.
 //

@@ -71,6 +71,7 @@ func newBridge(s *Sequence) *fxBridge { return &fxBridge{seq: s} }
 // adopt takes fx's own lifecycle and returns the one that the app will see.
 func (b *fxBridge) adopt(lc fx.Lifecycle) fx.Lifecycle {
 	b.fx = lc
+	lc.Append(fx.Hook{OnStop: b.returnToMain})
 	// Apart, and in this order, so that fx also passes on an app.Stop that comes during the start.
 	lc.Append(fx.Hook{OnStop: b.drainAndStopAllHooks})
 	lc.Append(fx.Hook{OnStart: b.startAllHooks})
@@ -89,6 +90,12 @@ func (b *fxBridge) startAllHooks(ctx context.Context) error {
 func (b *fxBridge) drainAndStopAllHooks(ctx context.Context) error {
 	b.seq.signals.requestStop(ctx)
 	<-b.seq.progress.done
-	b.seq.exit.mainKnows.Store(true)
 	return b.seq.outcome.give()
+}
+
+// returnToMain is a hook of its own because fx logs between two hooks. If its logger is
+// stuck by then, main will never have the outcome, and the process must be made to exit.
+func (b *fxBridge) returnToMain(context.Context) error {
+	b.seq.exit.mainKnows.Store(true)
+	return nil
 }

@@ -64,7 +64,6 @@ func (st *starter) run() error {
 		h, interrupted := p.launchNext()
 		if interrupted {
 			<-p.done
-			st.seq.exit.mainKnows.Store(true)
 			return st.seq.outcome.give()
 		}
 		if h == nil {

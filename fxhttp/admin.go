@@ -3,7 +3,6 @@ package fxhttp
 import (
 	"cmp"
 	"context"
-	"errors"
 	"net"
 	"time"
 
@@ -63,7 +62,7 @@ func (a *AdminServer) Addr() net.Addr { return a.server.Addr() }
 
 func (a *AdminServer) listen() error {
 	if config := a.server.config; config.probes == nil && len(config.routes) == 0 {
-		return errors.New("fxhttp: the admin port would serve nothing: list fxhealth.Module for the probes, or provide a route with fxhttp.AsAdminRoute")
+		config.log.Warn("the admin port serves nothing: list fxhealth.Module for the probes, or provide a route with fxhttp.AsAdminRoute")
 	}
 	return a.server.open()
 }

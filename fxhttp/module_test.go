@@ -253,16 +253,19 @@ func TestAdminAloneSpansTheResources(t *testing.T) {
 	wantText(t, logs.FilterMessage("closed the admin port while it was in use").All(), "/profile")
 }
 
-func TestAnAdminPortNeedsSomethingToServe(t *testing.T) {
+func TestAnAdminPortWithNothingToServeDrawsAWarning(t *testing.T) {
 	t.Parallel()
-	empty, _ := newApp(fxhttp.Admin)
-	wantText(t, empty.Start(t.Context()), "the admin port would serve nothing", "fxhealth.Module")
-
 	route := fxhttp.AsAdminRoute(func() fxhttp.Route { return fxhttp.Route{Pattern: "GET /orders", Handler: http.HandlerFunc(hello)} })
-	for _, content := range []fx.Option{fxhealth.Module, fx.Provide(route)} {
-		app, logs := newApp(fxhttp.Admin, content)
-		if err := errors.Join(app.Start(t.Context()), app.Stop(t.Context())); err != nil || logs.FilterLevelExact(zap.WarnLevel).Len() > 0 {
-			t.Errorf("got %v, and logged %v", err, logs.All())
+	for _, tc := range []struct {
+		content  fx.Option
+		warnings int
+	}{{fx.Options(), 1}, {fxhealth.Module, 0}, {fx.Provide(route), 0}} {
+		app, logs := newApp(fxhttp.Admin, tc.content)
+		if err := errors.Join(app.Start(t.Context()), app.Stop(t.Context())); err != nil {
+			t.Fatal(err)
+		}
+		if got := logs.FilterLevelExact(zap.WarnLevel); got.Len() != tc.warnings || got.FilterMessageSnippet("serves nothing").Len() != tc.warnings {
+			t.Errorf("warned %v", got.All())
 		}
 	}
 }

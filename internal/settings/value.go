@@ -8,11 +8,12 @@ import (
 	"strings"
 )
 
-// Lookup returns a variable without the space around it. It refuses a value that an env
-// file, an editor or a template has damaged, with an error that gives the cause and not the value.
+// Lookup returns a variable without the space around it, or the byte order mark of the file that
+// it came from. It refuses a value that an env file, an editor or a template has damaged, with
+// an error that gives the cause and not the value.
 func Lookup(name string) (string, error) {
 	raw := os.Getenv(name)
-	value := strings.TrimSpace(raw)
+	value := strings.TrimSpace(strings.TrimPrefix(raw, "\ufeff"))
 	var problem string
 	switch hidden := invisible.FindString(value); {
 	case comment.MatchString(raw):

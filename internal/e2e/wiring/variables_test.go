@@ -103,7 +103,7 @@ func TestADamagedValueIsExplainedAndNotShown(t *testing.T) {
 	}
 	for value, cause := range map[string]string{
 		"hunter2 # prod": "comment", `'hunter2'`: "quotes", "“hunter2”": "quotes", `""`: "quotes",
-		"\ufeffhunter2": "U+FEFF", "hunter2\u200b": "U+200B", "hunter2\x1b[0m": "U+001B", "NATS_TOKEN=hunter2": "own name",
+		"hunter2\u00ad": "U+00AD", "hunter2\u200b": "U+200B", "hunter2\x1b[0m": "U+001B", "NATS_TOKEN=hunter2": "own name",
 		"${SECRET}": "placeholder", "${SECRET:-hunter2}": "placeholder", "nats://hunter2:$(PASSWORD)@127.0.0.1": "placeholder",
 		"$NATS_SECRET": "placeholder", "{{ .Values.hunter2 }}": "placeholder", "<no value>": "placeholder",
 	} {
@@ -113,7 +113,7 @@ func TestADamagedValueIsExplainedAndNotShown(t *testing.T) {
 
 func TestAnOddValueThatMayBeMeantIsKept(t *testing.T) {
 	for _, token := range []string{`"abc`, `a"b"`, `'abc"`, "$2a$11$abc", "$SYS", "a$(b", "abc==", "=abc", "#abc", "{abc}", "pässwörd"} {
-		t.Setenv("NATS_TOKEN", token+"\r\n")
+		t.Setenv("NATS_TOKEN", "\ufeff"+token+"\r\n")
 		var o fxqueue.Options
 		if err := build(fx.Populate(&o)); err != nil || o.Token != token {
 			t.Errorf("%q became %q: %v", token, o.Token, err)
