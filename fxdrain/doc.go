@@ -25,6 +25,11 @@
 // moves the work deadline to now and one more exits at once. [Options.Signals]
 // makes SIGINT, SIGHUP or SIGQUIT the same as SIGTERM.
 //
+// Two SIGINTs within 200 ms count as one, since timeout and npm repeat a Ctrl-C. As in plain
+// fx, fx.Shutdowner waits for the start to finish and stops nothing under fxtest, and
+// app.Stop stops nothing if its context has already ended. If that context ends sooner
+// than the timeout, every step of the stop shrinks in proportion.
+//
 // # Outcome
 //
 // The stop is logged as one [Report], and the log is flushed. app.Stop returns an

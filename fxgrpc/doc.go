@@ -6,9 +6,6 @@
 // each service on the [Server] in an fx.Invoke, as you would on a *grpc.Server.
 // [Options] takes your credentials, interceptors and other server options.
 //
-// A grpc.StreamInterceptor among the ServerOptions runs outside the limits and the panic
-// recovery, and the start warns of it. Use [Options.StreamInterceptors].
-//
 // # Health
 //
 // The standard health service is always served, outside the limits and the
