@@ -241,9 +241,9 @@ func TestSettingsChangeOnlyWhenAsked(t *testing.T) {
 	c := billing(succeed)
 	c.Config.FilterSubject = "orders.new"
 
-	a := newApp(t, s.URL(), declare(stream), consume(c))
-	wantError(t, a.Start(t.Context()), "set Consumer.Update")
-	a.awaitLog("set Stream.Update")
+	wantError(t, newApp(t, s.URL(), consume(c)).Start(t.Context()), "set Consumer.Update")
+	wantError(t, newApp(t, s.URL(), declare(stream)).Start(t.Context()), "set Stream.Update", "refunds.>")
+	start(t, s.URL(), declare(fxqueue.Stream{Config: jetstream.StreamConfig{Name: "ORDERS", Subjects: []string{"orders.*"}}})) // which it takes
 	if subjects, filter := b.stream("ORDERS").Config.Subjects, b.info().Config.FilterSubject; len(subjects) != 1 || filter != "orders.old" {
 		t.Errorf("without Update: subjects %v, filter %s", subjects, filter)
 	}

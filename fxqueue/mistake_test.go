@@ -2,7 +2,9 @@ package fxqueue_test
 
 import (
 	"fmt"
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
 
@@ -36,12 +38,20 @@ func TestAFilterThatCannotMatchDrawsAWarning(t *testing.T) {
 	}
 }
 
-func TestADeadLetterStreamThatDropsLettersDrawsAWarning(t *testing.T) {
+func TestAMessageIsNotGivenUpToADeadLetterStreamThatDropsLetters(t *testing.T) {
 	s, b := setup(t)
 	must(b.CreateStream(t.Context(), jetstream.StreamConfig{Name: "DEAD_LETTERS", Subjects: []string{"DEAD_LETTERS.>"}, Retention: jetstream.InterestPolicy}))
-	if got := start(t, s.URL(), consume(billing(succeed))).awaitLog("can lose messages")["setting"]; got != "Retention" {
-		t.Errorf("the warning names %v", got)
+	b.send(1)
+	c := billing(reject)
+	c.RetryDelay = 50 * time.Millisecond
+	a := start(t, s.URL(), consume(c))
+	if logged := a.awaitLog("dead letter"); !strings.Contains(fmt.Sprint(logged["copyError"]), "interest retention") {
+		t.Fatalf("the log has %v", logged)
 	}
+	a.awaitState(fxqueue.StateDegraded)
+	must(b.CreateConsumer(t.Context(), "DEAD_LETTERS", jetstream.ConsumerConfig{Durable: "archive"}))
+	b.awaitSettled()
+	b.wantLetters(1)
 }
 
 func TestReplayPointsOutAMistypedName(t *testing.T) {

@@ -16,6 +16,7 @@ import (
 
 	"github.com/fxgrace/fxgrace/fxdrain"
 	"github.com/fxgrace/fxgrace/fxqueue"
+	"github.com/fxgrace/fxgrace/internal/natstest"
 	"github.com/fxgrace/fxgrace/internal/testkit"
 	"github.com/fxgrace/fxgrace/internal/usercode"
 )
@@ -342,4 +343,19 @@ func TestLettersAreReplayedWhileTheHistoryRefusesClaims(t *testing.T) {
 	if left, warnings := b.stream("DEAD_LETTERS").State.Msgs, a.logs.FilterMessageSnippet("takes no claims").Len(); left != 0 || warnings != 1 {
 		t.Errorf("%d letters are left, after %d warnings", left, warnings)
 	}
+}
+
+func TestAUserWhoMayNotClaimLettersReplaysOnlyWithTheHistoryDisabled(t *testing.T) {
+	t.Parallel()
+	s := natstest.StartConfig(t, denying(historyStream+".>"))
+	b, url := newBroker(t, "nats://admin:admin@"+s.Addr(), orders), "nats://app:app@"+s.Addr()
+	b.storeLetters(2)
+	var l ledger
+	err := testkit.Receive(t, start(t, url, options(command), consume(billing(l.handle)), timers(awaitAnswers)).replayingAll())
+	if wantError(t, err, "lacks the right", "QUEUE_DISABLE_HISTORY"); len(l.order) > 0 {
+		t.Errorf("%v ran unclaimed", l.order)
+	}
+	alone := options(func(o *fxqueue.Options) { o.DisableConsumers, o.DisableHistory = true, true })
+	ok(testkit.Receive(t, start(t, url, alone, consume(billing(l.handle))).replayingAll()))
+	l.await(t, 2)
 }

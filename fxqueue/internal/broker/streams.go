@@ -4,11 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
+	"github.com/fxgrace/fxgrace/fxqueue/internal/subject"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/wait"
 )
 
@@ -126,10 +126,9 @@ func (l *Link) openStreams(ctx context.Context) error {
 		if err != nil {
 			return fmt.Errorf("stream %q: %w", s.Config.Name, Explain(err))
 		}
-		has := stream.CachedInfo().Config.Subjects
-		if slices.ContainsFunc(s.Config.Subjects, func(subject string) bool { return !slices.Contains(has, subject) }) {
-			l.log.Warn("the stream exists with other subjects, and keeps them; set Stream.Update to change it",
-				zap.String("stream", s.Config.Name), zap.Strings("has", has), zap.Strings("declared", s.Config.Subjects))
+		if has, wants := subject.Filter(stream.CachedInfo().Config.Subjects), s.Config.Subjects; len(wants) > 0 && (len(has) == 0 || !has.Covers(wants)) {
+			return fmt.Errorf("stream %q has the subjects %q, and would not store all of the code's %q: set Stream.Update to change the stream, or declare what it has",
+				s.Config.Name, has, wants)
 		}
 	}
 	return nil
@@ -155,9 +154,4 @@ func (l *Link) watchStreams(ctx context.Context) {
 		}
 		l.streamErr.Store(&err)
 	}
-}
-
-// WarnOfLoss logs a setting of a stream or a durable that can lose messages.
-func WarnOfLoss(log *zap.Logger, setting, effect string) {
-	log.Warn("a setting on the server can lose messages", zap.String("setting", setting), zap.String("effect", effect))
 }

@@ -7,7 +7,6 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
-	"github.com/fxgrace/fxgrace/fxqueue/internal/broker"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/subject"
 )
 
@@ -106,10 +105,10 @@ func (f finding) log(log *zap.Logger, update bool) {
 // auditStream warns of a stream that can lose messages, or that the durable's filter misses.
 func auditStream(log *zap.Logger, s jetstream.StreamConfig, durable jetstream.ConsumerConfig) {
 	if s.Storage == jetstream.MemoryStorage {
-		broker.WarnOfLoss(log, "Storage", "the stream does not outlive its servers")
+		log.Warn("the stream can lose messages: it is in memory, and does not outlive its servers")
 	}
 	if s.Discard == jetstream.DiscardOld && (s.MaxMsgs > 0 || s.MaxBytes > 0) {
-		broker.WarnOfLoss(log, "Discard", "a full stream drops its oldest messages, handled or not")
+		log.Warn("the stream can lose messages: when full it drops its oldest, handled or not, unless Discard is new")
 	}
 	for _, filter := range subject.FilterOf(durable) {
 		if !subject.CanMatch(s, filter) {

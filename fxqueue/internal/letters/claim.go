@@ -29,7 +29,7 @@ func (s *Store) take(l Letter) (release func(), err error) {
 
 // openNotes makes the history's stream if need be, for a replay of the letters of the stream source.
 func (s *Store) openNotes(ctx context.Context, source string) (notes, error) {
-	n := notes{store: s, api: s.optional}
+	n := notes{store: s, api: s.required}
 	if s.config.History == nil {
 		return n, nil
 	}
@@ -42,10 +42,13 @@ func (s *Store) openNotes(ctx context.Context, source string) (notes, error) {
 	return n, s.unlessRefused(err)
 }
 
-// unlessRefused drops an error that will not pass, such as a denial or a full stream.
-// Letters must then still be replayed, if only because that is what makes room.
+// unlessRefused drops the error of a history that takes no notes, as when it or the account is full.
+// Letters must then still be replayed, because that is what makes room.
 func (s *Store) unlessRefused(err error) error {
-	if err == nil || errors.Is(err, ErrBusy) || errors.Is(err, context.Canceled) || broker.Transient(err) {
+	switch {
+	case broker.IsDenied(err):
+		return fmt.Errorf("the replay cannot keep other replicas off its letters: %w, or set QUEUE_DISABLE_HISTORY and replay on one replica", err)
+	case err == nil, errors.Is(err, ErrBusy), errors.Is(err, context.Canceled), broker.Transient(err):
 		return err
 	}
 	if !s.warnedOfNotes.Swap(true) {

@@ -12,8 +12,8 @@
 //
 // Two rules keep replicas out of each other's way. An incomplete letter is not
 // discarded until no writer can still count on its parts. And a letter is replayed
-// only under a claim, a lease that is kept in the history's stream. Without that
-// stream, only the calls within one process exclude each other.
+// only under a claim, a lease that is kept in the history's stream. If that is
+// disabled or full, only the calls within one process exclude each other.
 //
 // A claim lasts 30 s unless it is renewed. If its replica dies after the handler has
 // succeeded, the letter can therefore run a second time. A discard sees only the replays of

@@ -94,9 +94,6 @@ func (s *Store) Prepare(ctx context.Context, source string) {
 		case err != nil:
 			s.config.Log.Warn("could not prepare the dead-letter stream; messages that fail for good are retried until it is there", zap.Error(s.explain(err)))
 		default:
-			if stream.CachedInfo().Config.Retention == jetstream.InterestPolicy {
-				broker.WarnOfLoss(s.config.Log, "Retention", "the dead-letter stream confirms, and then drops, a letter that no consumer of its own waits for")
-			}
 			// Letters that use up the account make every publish fail. A stream with MaxBytes has its share set aside.
 			if config := stream.CachedInfo().Config; config.MaxBytes <= 0 && s.link.AccountLimit(ctx, config) > 0 {
 				s.config.Log.Warn("the account's storage is limited and the dead-letter stream's is not: give the stream MaxBytes", zap.String("stream", config.Name))
@@ -107,9 +104,13 @@ func (s *Store) Prepare(ctx context.Context, source string) {
 
 func (s *Store) ensure(ctx context.Context, api broker.API, source string) (jetstream.Stream, error) {
 	name := s.config.Stream
-	return api.EnsureSide(ctx, broker.SideStream{Source: source, BytesIfRequired: bytesIfRequired, Config: jetstream.StreamConfig{
+	stream, err := api.EnsureSide(ctx, broker.SideStream{Source: source, BytesIfRequired: bytesIfRequired, Config: jetstream.StreamConfig{
 		Name: name, Subjects: []string{name + ".>"}, Discard: jetstream.DiscardNew,
 	}})
+	if err == nil && stream.CachedInfo().Config.Retention == jetstream.InterestPolicy && stream.CachedInfo().State.Consumers == 0 {
+		return nil, errors.New("it has interest retention and no consumer, so it would confirm a letter and drop it: make it again with limits retention")
+	}
+	return stream, err
 }
 
 // mayNotLook says whether err only keeps us from seeing the stream, so that a publish may still work.
