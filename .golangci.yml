@@ -259,6 +259,7 @@ linters:
             - go.opentelemetry.io/otel/codes
             - github.com/fxgrace/fxgrace/internal/
             - github.com/fxgrace/fxgrace/fxdrain$
+            - github.com/fxgrace/fxgrace/fxqueue/internal/subject$
             - github.com/fxgrace/fxgrace/fxqueue/internal/wait$
         fxqueue-broker:
           list-mode: strict

@@ -79,7 +79,7 @@ type clientParams struct {
 // provideClient appends its hook at once, so that the connection opens before,
 // and closes after, every resource that depends on it.
 func provideClient(p clientParams) (*Client, error) {
-	tracing, t := handle.NewTracing(p.Tracers, p.Propagator), cmp.Or(p.Timers, new(defaultTimers()))
+	tracing, t := handle.NewTracing(p.Tracers, p.Propagator, subjectsOf(p.Streams)), cmp.Or(p.Timers, new(defaultTimers()))
 	c, err := newClient(p.Options.withDefaults(), p.Streams, p.Sequence, tracing, p.Logging.Logger("fxqueue"), *t)
 	if err != nil {
 		return nil, fmt.Errorf("fxqueue: %w", err)

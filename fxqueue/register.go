@@ -12,6 +12,7 @@ import (
 	"github.com/fxgrace/fxgrace/fxqueue/internal/consume"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/handle"
 	"github.com/fxgrace/fxgrace/fxqueue/internal/pull"
+	"github.com/fxgrace/fxgrace/fxqueue/internal/subject"
 )
 
 // registrar checks an app's consumers and subscriptions, and adds them to its Client.
@@ -45,7 +46,7 @@ func (r registrar) addAll(consumers []Consumer, subscriptions []Subscription) er
 }
 
 func (r registrar) addConsumer(c Consumer) error {
-	handler, err := r.newHandler(handle.Origin{Stream: c.Stream, Consumer: c.Name}, c.Timeout, c.Handle)
+	handler, err := r.newHandler(handle.Origin{Stream: c.Stream, Consumer: c.Name}, subject.FilterOf(c.Config), c.Timeout, c.Handle)
 	if err = errors.Join(c.validate(), err); err != nil {
 		return err
 	}
@@ -62,7 +63,7 @@ func (r registrar) addConsumer(c Consumer) error {
 }
 
 func (r registrar) addSubscription(s Subscription) error {
-	handler, err := r.newHandler(handle.Origin{Subscription: s.Subject, Queue: s.Queue}, s.Timeout, func(ctx context.Context, m *Message) error {
+	handler, err := r.newHandler(handle.Origin{Subscription: s.Subject, Queue: s.Queue}, nil, s.Timeout, func(ctx context.Context, m *Message) error {
 		return handle.Answer(ctx, func() ([]byte, error) { return s.Handle(ctx, m) })
 	})
 	if err = errors.Join(s.validate(), err); err != nil {
@@ -74,10 +75,10 @@ func (r registrar) addSubscription(s Subscription) error {
 	return nil
 }
 
-func (r registrar) newHandler(origin handle.Origin, timeout time.Duration, f HandlerFunc) (*handle.Handler, error) {
+func (r registrar) newHandler(origin handle.Origin, filter subject.Filter, timeout time.Duration, f HandlerFunc) (*handle.Handler, error) {
 	f, err := chain(r.middleware, f)
 	return handle.New(handle.Config{
 		Func:   func(ctx context.Context, m *handle.Message) error { return f(ctx, (*Message)(m)) },
-		Origin: origin, Timeout: timeout, Stopping: r.client.seq.Draining(), Tracing: r.client.tracing, Durations: r.durations,
+		Origin: origin, Filter: filter, Timeout: timeout, Stopping: r.client.seq.Draining(), Tracing: r.client.tracing, Durations: r.durations,
 	}), err
 }

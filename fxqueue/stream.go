@@ -16,7 +16,8 @@ type Stream struct {
 	// Config needs at least a Name, and usually Subjects.
 	Config jetstream.StreamConfig
 	// Update applies Config to an existing stream at start. Without it, the
-	// stream keeps the settings that its operator gave it.
+	// stream keeps the settings that its operator gave it, and the start fails
+	// if it would not store one of Config's subjects.
 	Update bool
 }
 
@@ -31,4 +32,11 @@ func validateStreams(streams []Stream) error {
 		seen[s.Config.Name] = true
 	}
 	return errors.Join(errs...)
+}
+
+func subjectsOf(streams []Stream) (all []string) {
+	for _, s := range streams {
+		all = append(all, s.Config.Subjects...)
+	}
+	return all
 }

@@ -58,6 +58,8 @@ type Config struct {
 	// Func is the user's code, with its middleware around it.
 	Func   func(context.Context, *Message) error
 	Origin Origin
+	// Filter is a consumer's, and names its spans.
+	Filter []string
 	// Timeout ends Func's context, if it is positive.
 	Timeout time.Duration
 	// Stopping is closed when the app's stop begins. Checkpoints then return an error.
@@ -110,7 +112,7 @@ func (h *Handler) Run(ctx context.Context, in Input, done func(Result)) {
 func (h *Handler) run(ctx context.Context, in Input, began time.Time, w *Worker, done func(Result)) {
 	var span trace.Span
 	if h.config.Tracing != nil {
-		ctx, span = h.config.Tracing.startProcess(ctx, h.config.Origin, in.Message)
+		ctx, span = h.config.Tracing.startProcess(ctx, h.config.Origin, h.config.Filter, in.Message)
 	}
 	run := &runContext{Context: ctx, handler: h, published: in.Published, request: in.Request, keeper: in.Keeper, worker: w}
 	if h.config.Timeout > 0 {

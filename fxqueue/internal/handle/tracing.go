@@ -15,6 +15,7 @@ import (
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/fxgrace/fxgrace/fxqueue/internal/subject"
 	"github.com/fxgrace/fxgrace/internal/redact"
 	"github.com/fxgrace/fxgrace/internal/usercode"
 )
@@ -37,20 +38,24 @@ const (
 )
 
 // Tracing carries traces in message headers. A nil *Tracing does nothing.
+//
+// A subject may hold an ID, so a span is named for a pattern in the app's code that
+// the subject matches, which the conventions call the destination's template.
 type Tracing struct {
 	tracer     trace.Tracer
 	propagator propagation.TextMapPropagator
+	declared   []string // the subjects of the app's streams
 }
 
 // NewTracing returns nil without a provider. Without a propagator it uses W3C trace context.
-func NewTracing(provider trace.TracerProvider, propagator propagation.TextMapPropagator) *Tracing {
+func NewTracing(provider trace.TracerProvider, propagator propagation.TextMapPropagator, declared []string) *Tracing {
 	if provider == nil {
 		return nil
 	}
 	if propagator == nil {
 		propagator = propagation.TraceContext{}
 	}
-	return &Tracing{tracer: provider.Tracer(Scope), propagator: propagator}
+	return &Tracing{tracer: provider.Tracer(Scope), propagator: propagator, declared: declared}
 }
 
 // extract returns ctx with the trace that header carries, if any.
@@ -70,23 +75,22 @@ func (t *Tracing) StartSend(ctx context.Context, msg *nats.Msg) (_ context.Conte
 	if !trace.SpanContextFromContext(ctx).IsValid() {
 		ctx = t.extract(ctx, msg.Header) // as when an outbox relays a message that has its trace already
 	}
-	ctx, span := t.tracer.Start(ctx, "send "+validText(msg.Subject), trace.WithSpanKind(trace.SpanKindProducer),
-		trace.WithAttributes(messageAttributes("send", msg.Subject, msg.Header, msg.Data)...))
+	name, attributes := describe("send", subject.FirstMatch(t.declared, msg.Subject), msg.Subject, msg.Header, msg.Data)
+	ctx, span := t.tracer.Start(ctx, name, trace.WithSpanKind(trace.SpanKindProducer), trace.WithAttributes(attributes...))
 	carrier := headerCarrier(msg.Header)
 	carrier.delete("tracestate") // a copied one belongs to the copied traceparent
 	t.propagator.Inject(ctx, carrier)
 	return ctx, func(err error) { endSpan(span, err) }
 }
 
-// startProcess starts a handler's span in the message's trace.
-func (t *Tracing) startProcess(ctx context.Context, origin Origin, m *Message) (context.Context, trace.Span) {
-	attributes := messageAttributes("process", m.Subject, m.Header, m.Data)
+// startProcess starts a handler's span in the message's trace. filter is the consumer's.
+func (t *Tracing) startProcess(ctx context.Context, origin Origin, filter []string, m *Message) (context.Context, trace.Span) {
+	template := cmp.Or(origin.Subscription, subject.FirstMatch(filter, m.Subject), subject.FirstMatch(t.declared, m.Subject), origin.Stream)
+	name, attributes := describe("process", template, m.Subject, m.Header, m.Data)
 	if group := cmp.Or(origin.Consumer, origin.Queue); group != "" {
 		attributes = append(attributes, attrGroup.String(group))
 	}
-	if origin.Stream == "" {
-		attributes = append(attributes, attrTemplate.String(origin.Subscription))
-	} else {
+	if origin.Stream != "" {
 		attributes = append(attributes, attribute.String("fxgrace.queue.stream", origin.Stream), attribute.Int64("fxgrace.queue.sequence", int64(m.Sequence)),
 			attribute.Int("fxgrace.queue.attempt", m.Attempt), attribute.Bool("fxgrace.queue.replay", origin.Replay))
 	}
@@ -101,18 +105,21 @@ func (t *Tracing) startProcess(ctx context.Context, origin Origin, m *Message) (
 			links = append(links, trace.Link{SpanContext: caller})
 		}
 	}
-	return t.tracer.Start(ctx, "process "+validText(cmp.Or(origin.Subscription, m.Subject)),
-		trace.WithSpanKind(trace.SpanKindConsumer), trace.WithAttributes(attributes...), trace.WithLinks(links...))
+	return t.tracer.Start(ctx, name, trace.WithSpanKind(trace.SpanKindConsumer), trace.WithAttributes(attributes...), trace.WithLinks(links...))
 }
 
-func messageAttributes(operation, subject string, header nats.Header, data []byte) []attribute.KeyValue {
-	attributes := append(make([]attribute.KeyValue, 0, 11),
+// describe returns a span's name and first attributes. With no template, the name is the operation alone.
+func describe(operation, template, destination string, header nats.Header, data []byte) (name string, attributes []attribute.KeyValue) {
+	attributes = append(make([]attribute.KeyValue, 0, 12),
 		attrSystem.String("nats"), attrOperationName.String(operation), attrOperationType.String(operation),
-		attrDestination.String(validText(subject)), attrBodySize.Int(len(data)))
+		attrDestination.String(validText(destination)), attrBodySize.Int(len(data)))
 	if id := header.Get(jetstream.MsgIDHeader); id != "" {
 		attributes = append(attributes, attrMessageID.String(validText(id)))
 	}
-	return attributes
+	if template = validText(template); template == "" {
+		return operation, attributes
+	}
+	return operation + " " + template, append(attributes, attrTemplate.String(template))
 }
 
 // validText protects the export: OTLP refuses a whole batch for one string that is not UTF-8.

@@ -89,8 +89,16 @@ func overlap(a, b string) bool {
 }
 
 // MatchesAny says whether subject matches one of the patterns.
-func MatchesAny(patterns []string, subject string) bool {
-	return slices.ContainsFunc(patterns, func(pattern string) bool { return matches(pattern, subject) })
+func MatchesAny(patterns []string, subject string) bool { return FirstMatch(patterns, subject) != "" }
+
+// FirstMatch returns the first of the patterns that subject matches, or "".
+func FirstMatch(patterns []string, subject string) string {
+	for _, pattern := range patterns {
+		if matches(pattern, subject) {
+			return pattern
+		}
+	}
+	return ""
 }
 
 // matches says whether subject, taken literally, is one of those that pattern stands for.

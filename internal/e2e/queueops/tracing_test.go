@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 	"go.opentelemetry.io/otel/baggage"
 	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/propagation"
@@ -100,10 +101,11 @@ func TestOneTraceRunsThroughRetriesAndReplay(t *testing.T) {
 			_, err := s.client.DeadLetters().ReplayAll(ctx, "ORDERS", "billing")
 			s.check(err)
 
-			send, runs := r.await(t, "send orders.new", 1)[0], r.await(t, "process orders.new", 3)
+			send, runs := r.await(t, "send orders.>", 1)[0], r.await(t, "process orders.>", 3)
 			want := map[string]string{
 				"messaging.system": "nats", "messaging.operation.name": "send", "messaging.operation.type": "send",
 				"messaging.destination.name": "orders.new", "messaging.message.id": "order-1", "messaging.message.body.size": "3",
+				"messaging.destination.template": "orders.>",
 			}
 			if !send.Parent().Equal(request) || send.SpanKind() != trace.SpanKindProducer || !maps.Equal(attributes(send), want) {
 				t.Errorf("the send has the parent %v and %v", send.Parent(), attributes(send))
@@ -132,6 +134,34 @@ func TestOneTraceRunsThroughRetriesAndReplay(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+func TestSpanNamesDoNotGrowWithSubjects(t *testing.T) {
+	t.Parallel()
+	r, succeed := newTraces(), func(context.Context, *fxqueue.Message) error { return nil }
+	filtered, undeclared := billing(succeed), fxqueue.Consumer{Stream: "JOBS", Name: "run", Handle: succeed}
+	filtered.Config.FilterSubjects = []string{"orders.eu.*", "orders.us.*"}
+	s := start(t, r.option(), consume(filtered), consume(undeclared), fx.Invoke(func(lc fx.Lifecycle, c *fxqueue.Client) {
+		lc.Append(fx.StartHook(func(ctx context.Context) error {
+			_, err := c.JetStream().CreateStream(ctx, jetstream.StreamConfig{Name: "JOBS", Subjects: []string{"jobs.*"}})
+			return err
+		}))
+	}))
+	for i := range 200 {
+		for _, prefix := range []string{"orders.us.", "jobs."} {
+			_, err := s.client.Publish(t.Context(), fxqueue.Outgoing{Subject: fmt.Sprint(prefix, i)})
+			s.check(err)
+		}
+	}
+	testkit.Until(t, "all are handled", func() bool { return len(r.Ended()) == 800 })
+	names, subjects := map[string]int{}, map[string]bool{}
+	for _, span := range r.Ended() {
+		names[span.Name()]++
+		subjects[attributes(span)["messaging.destination.name"]] = true
+	}
+	if !maps.Equal(names, map[string]int{"send orders.>": 200, "process orders.us.*": 200, "send": 200, "process JOBS": 200}) || len(subjects) != 400 {
+		t.Errorf("%d subjects are in spans of %d names: %.200s", len(subjects), len(names), fmt.Sprint(names))
 	}
 }
 
@@ -212,7 +242,7 @@ func TestAFailedAsynchronousPublishEndsItsSpanAndLogsItsTrace(t *testing.T) {
 	s := start(t, r.option())
 	ctx, request := r.begin(t)
 	outcome, err := s.client.PublishAsync(ctx, fxqueue.Outgoing{Subject: "nowhere"})
-	if s.check(err); testkit.Receive(t, outcome) == nil || r.await(t, "send nowhere", 1)[0].Status().Code != codes.Error {
+	if s.check(err); testkit.Receive(t, outcome) == nil || r.await(t, "send", 1)[0].Status().Code != codes.Error {
 		t.Error("the publish did not fail in its span")
 	}
 	if got := s.logs.FilterMessageSnippet("asynchronous publish failed").All()[0].ContextMap()["trace_id"]; got != request.TraceID().String() {
