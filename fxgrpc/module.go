@@ -47,8 +47,8 @@ func isService(t reflect.Type) bool {
 			}
 		}
 	case reflect.Interface:
-		for i := range t.NumMethod() {
-			if strings.HasPrefix(t.Method(i).Name, "mustEmbedUnimplemented") {
+		for method := range t.Methods() {
+			if strings.HasPrefix(method.Name, "mustEmbedUnimplemented") {
 				return true
 			}
 		}
