@@ -156,6 +156,35 @@ linters:
             - github.com/fxgrace/fxgrace/internal/
             - github.com/fxgrace/fxgrace/fxdrain$
             - github.com/fxgrace/fxgrace/fxhealth$
+        meters:
+          list-mode: strict
+          files: ["**/internal/meters/*.go", "!$test"]
+          allow:
+            - go.uber.org/fx
+            - go.opentelemetry.io/otel/metric
+        fxops:
+          list-mode: strict
+          files: ["**/fxops/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/fx
+            - go.uber.org/zap
+            - go.opentelemetry.io/otel/metric
+            - go.opentelemetry.io/otel/sdk/metric
+            - github.com/fxgrace/fxgrace/internal/
+            - github.com/fxgrace/fxgrace/fxdrain$
+            - github.com/fxgrace/fxgrace/fxhealth$
+            - github.com/fxgrace/fxgrace/fxhttp$
+            - github.com/fxgrace/fxgrace/fxops/internal/
+        fxops-exposition:
+          list-mode: strict
+          files: ["**/fxops/internal/exposition/*.go", "!$test"]
+          allow:
+            - $gostd
+            - github.com/prometheus/otlptranslator
+            - github.com/prometheus/procfs
+            - go.opentelemetry.io/otel/attribute
+            - go.opentelemetry.io/otel/sdk/metric/metricdata
         fxqueue:
           list-mode: strict
           files: ["**/fxqueue/*.go", "!$test"]
