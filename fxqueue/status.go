@@ -109,7 +109,10 @@ func (c *Client) setServerPause(ctx context.Context, d *consume.Durable, paused 
 		return err
 	}
 	// A cluster answers before it has applied the change. A feed that is not open makes no looks.
-	for d.Stats().Opened && wait.For(ctx, d.Feed.Look()) && pausedOnServer(d) != paused {
+	for d.Stats().Opened && wait.For(ctx, d.Feed.Look()) {
+		if pausedOnServer(d) == paused {
+			break
+		}
 	}
 	return nil
 }
