@@ -243,7 +243,10 @@ func TestSettingsChangeOnlyWhenAsked(t *testing.T) {
 
 	wantError(t, newApp(t, s.URL(), consume(c)).Start(t.Context()), "set Consumer.Update")
 	wantError(t, newApp(t, s.URL(), declare(stream)).Start(t.Context()), "set Stream.Update", "refunds.>")
-	start(t, s.URL(), declare(fxqueue.Stream{Config: jetstream.StreamConfig{Name: "ORDERS", Subjects: []string{"orders.*"}}})) // which it takes
+	narrower := fxqueue.Stream{Config: jetstream.StreamConfig{Name: "ORDERS", Subjects: []string{"orders.*"}, Replicas: 3}}
+	if got := start(t, s.URL(), declare(narrower)).awaitLog("fewer replicas than the code declares"); got["has"] != int64(1) {
+		t.Errorf("the warning has %v", got)
+	}
 	if subjects, filter := b.stream("ORDERS").Config.Subjects, b.info().Config.FilterSubject; len(subjects) != 1 || filter != "orders.old" {
 		t.Errorf("without Update: subjects %v, filter %s", subjects, filter)
 	}

@@ -130,6 +130,11 @@ func (l *Link) openStreams(ctx context.Context) error {
 			return fmt.Errorf("stream %q has the subjects %q, and would not store all of the code's %q: set Stream.Update to change the stream, or declare what it has",
 				s.Config.Name, has, wants)
 		}
+		// No error: an operator may have lowered it to get through the loss of a node, and replicas must still start then.
+		if has := stream.CachedInfo().Config.Replicas; has < s.Config.Replicas {
+			l.log.Warn("the stream has fewer replicas than the code declares: raise them on the server, or set Stream.Update",
+				zap.String("stream", s.Config.Name), zap.Int("has", has), zap.Int("declared", s.Config.Replicas))
+		}
 	}
 	return nil
 }
