@@ -59,7 +59,8 @@ func snapshot(w http.ResponseWriter, r *http.Request) error {
 	return nil
 }
 
-// recording runs a recorder for the seconds that are asked for, or until the client leaves or the port closes.
+// recording runs a recorder for the seconds that are asked for, or until the client leaves.
+// When the port is about to close it answers with what it has, which then shows the whole stop.
 func recording(defaultSeconds int, start func(io.Writer) error, stop func()) fxhttp.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) error {
 		seconds, err := number(r, "seconds", defaultSeconds, 1, maxSeconds)
@@ -73,6 +74,7 @@ func recording(defaultSeconds int, start func(io.Writer) error, stop func()) fxh
 		defer stop()
 		select {
 		case <-time.After(time.Duration(seconds) * time.Second):
+		case <-fxhttp.Draining(r.Context()):
 		case <-r.Context().Done():
 		}
 		return nil
