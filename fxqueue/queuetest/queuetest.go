@@ -19,6 +19,7 @@ import (
 	"go.uber.org/fx"
 
 	"github.com/fxgrace/fxgrace/fxqueue/internal/testbroker"
+	"github.com/fxgrace/fxgrace/internal/natsdisk"
 )
 
 // Server is a NATS server on a free loopback port, with its data in a temporary folder.
@@ -45,7 +46,7 @@ func Start(tb testing.TB) *Server {
 	s.relays.Go(func() { s.accept(ctx) })
 	tb.Cleanup(func() {
 		_ = s.listener.Close()
-		s.Stop()
+		s.shutDown()
 		hangUp() // on a client that has stopped reading
 		s.relays.Wait()
 	})
@@ -54,7 +55,15 @@ func Start(tb testing.TB) *Server {
 }
 
 // Stop shuts the server down, if it is running. Its clients lose their connections, and new ones are closed at once.
+// If it has consumers, Stop first waits up to half a second for their state to be on disk.
 func (s *Server) Stop() {
+	if s.running.Load() != nil {
+		natsdisk.AwaitGapInWrites(s.dir)
+	}
+	s.shutDown()
+}
+
+func (s *Server) shutDown() {
 	if running := s.running.Swap(nil); running != nil {
 		awaitIdle(running)
 		running.Shutdown()

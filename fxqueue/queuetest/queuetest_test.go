@@ -77,3 +77,32 @@ func TestARestartKeepsTheAddressAndTheData(t *testing.T) {
 	broker.Restart()
 	wantStoredAt(3)
 }
+
+func TestARestartRightAfterAnAckKeepsTheConsumersState(t *testing.T) {
+	broker, ctx := queuetest.Start(t), t.Context()
+	connect := func() jetstream.JetStream {
+		conn := must(nats.Connect(broker.URL(), nats.NoReconnect(), nats.Timeout(testkit.Patience)))
+		t.Cleanup(conn.Close)
+		return must(jetstream.New(conn, jetstream.WithDefaultTimeout(testkit.Patience)))
+	}
+	js := connect()
+	stream := must(js.CreateStream(ctx, jetstream.StreamConfig{Name: "orders"}))
+	consumer := must(stream.CreateConsumer(ctx, jetstream.ConsumerConfig{Durable: "billing"}))
+	must(js.Publish(ctx, "orders", nil))
+	ctx, cancel := context.WithTimeout(ctx, testkit.Patience)
+	defer cancel()
+	if err := must(consumer.Next()).DoubleAck(ctx); err != nil {
+		t.Fatal(err)
+	}
+	broker.Restart()
+	if info := must(connect().Consumer(ctx, "orders", "billing")).CachedInfo(); info.AckFloor.Stream != 1 {
+		t.Errorf("the ack floor is %+v", info.AckFloor)
+	}
+}
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}

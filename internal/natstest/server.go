@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"testing"
 	"time"
 
@@ -17,6 +16,7 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/fxgrace/fxgrace/internal/natsdisk"
 	"github.com/fxgrace/fxgrace/internal/testkit"
 )
 
@@ -113,32 +113,9 @@ func (s *Server) Reload(config string) {
 // Stop shuts the server down in good order, with its consumers' state on disk.
 func (s *Server) Stop() {
 	if s.running != nil && s.routes == nil { // a cluster has the state in its Raft log too
-		s.awaitGapInWrites()
+		natsdisk.AwaitGapInWrites(s.dir)
 	}
 	s.end(instance.stop)
-}
-
-// awaitGapInWrites returns just after the server has written a consumer's state, or once it
-// has plainly none to write. Up to 2.11 a shutdown does not wait for such a write, which begins by
-// emptying the file, so the next run could find a consumer that has delivered nothing.
-// No write follows another within 100 ms, and the shutdown itself stores what changes meanwhile.
-func (s *Server) awaitGapInWrites() {
-	paths, _ := filepath.Glob(filepath.Join(s.dir, "jetstream/*/streams/*/obs/*/o.dat"))
-	written := func(path string) (at time.Time) {
-		if info, err := os.Stat(path); err == nil && info.Size() > 0 {
-			at = info.ModTime()
-		}
-		return at
-	}
-	before := map[string]time.Time{}
-	for _, path := range paths {
-		before[path] = written(path)
-	}
-	for idle := time.Now().Add(500 * time.Millisecond); len(paths) > 0 && time.Now().Before(idle); time.Sleep(time.Millisecond) {
-		if slices.ContainsFunc(paths, func(path string) bool { return written(path).After(before[path]) }) {
-			return
-		}
-	}
 }
 
 // Crash cuts the server's links before it stops, so that it says no goodbye.
