@@ -95,8 +95,10 @@ func TestMessagesFromBeforeADurablesStartHaveNoAge(t *testing.T) {
 	if age := a.client.Consumers()[0].OldestAge; age != 0 {
 		t.Errorf("an idle consumer's age is %v", age)
 	}
-	owed := b.publishAged("orders.new")
+	owed := publication{began: time.Now()}
+	must(b.Publish(t.Context(), "orders.new", nil))
 	a.awaitLog("will be retried")
+	owed.ended = time.Now() // the next replica can date it only by its delivery
 	a.stop()
 
 	a = start(t, s.URL(), consume(c))

@@ -95,7 +95,7 @@ func TestAPauseThatTheServerCannotMakeHoldsOnOneReplicaAndSaysSo(t *testing.T) {
 func TestOnAClusterTheAnswerWaitsForThePause(t *testing.T) {
 	cluster, b := setupCluster(t)
 	b.needsVersion(2, 11)
-	c := start(t, cluster.URL(), options(tolerant), timers(awaitAnswers), consume(billing(succeed))).console()
+	c := start(t, cluster.URL(), options(tolerant), consume(billing(succeed))).console()
 	if paused, resumed := c.call(pauseBilling, 200), c.call(resumeBilling, 200); paused.Scope != "all" || paused.State != "paused" || resumed.State == "paused" {
 		t.Errorf("the pause answered %+v, and the resume %+v", paused, resumed)
 	}
