@@ -103,6 +103,7 @@ func slowCases() string {
 		timeline("a retry succeeds", with(handled, "0x11 1x30", failed, "0x10 6x30"), 15) +
 		timeline("a bad message uses up its retries among good ones",
 			with(handled, "0+1x30", failed, "0 6 7 8 8 9 9 9 9 10", "queue_consumer_oldest_age_seconds", "0+60x9"), 9) +
+		timeline("a new consumer catches up with old messages", with("queue_consumer_oldest_age_seconds", "86400 40000 2000 0"), 2) +
 		timeline("a subscription drops messages", with("queue_dropped_total", "0x10 5x10"), 12, "MessagesLost") +
 		timeline("the outbox's table cannot be read", with("outbox_oldest_age_seconds", "0x10 stale"), 17, "OutboxStuck") +
 		timeline("it misses two scrapes", with("outbox_oldest_age_seconds", "0x10 stale _ 0"), 12) +
