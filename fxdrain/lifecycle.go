@@ -7,6 +7,7 @@ import (
 	"reflect"
 	"runtime"
 	"strings"
+	"sync/atomic"
 
 	"go.uber.org/fx"
 	"go.uber.org/zap"
@@ -64,6 +65,8 @@ func nameIn(h fx.Hook, field string) string {
 type fxBridge struct {
 	seq *Sequence
 	fx  fx.Lifecycle // fx's own
+	// given is how many of the outcome's failures fx has had.
+	given atomic.Int64
 }
 
 func newBridge(s *Sequence) *fxBridge { return &fxBridge{seq: s} }
@@ -78,19 +81,29 @@ func (b *fxBridge) adopt(lc fx.Lifecycle) fx.Lifecycle {
 	return &lifecycle{seq: b.seq, phase: Resources}
 }
 
+// startAllHooks returns after the rollback if the start cannot go on.
 func (b *fxBridge) startAllHooks(ctx context.Context) error {
 	st, err := beginStart(ctx, b.seq)
-	if err != nil {
+	if err != nil || st.run() {
 		return err
 	}
-	return st.run()
+	return b.awaitFailures(0)
 }
 
-// drainAndStopAllHooks returns every failure that the start has not.
+// drainAndStopAllHooks returns the failures that fx had not had when it was called. So an
+// app.Stop that interrupts the start fails as app.Start does, and fx's rollback repeats nothing.
 func (b *fxBridge) drainAndStopAllHooks(ctx context.Context) error {
+	given := b.given.Load()
 	b.seq.signals.requestStop(ctx)
+	return b.awaitFailures(int(given))
+}
+
+// awaitFailures waits for the stop to end, and returns its failures but the first skip.
+func (b *fxBridge) awaitFailures(skip int) error {
 	<-b.seq.progress.done
-	return b.seq.outcome.give()
+	count, err := b.seq.outcome.since(skip)
+	b.given.Store(int64(count))
+	return err
 }
 
 // returnToMain is a hook of its own because fx logs between two hooks. If its logger is

@@ -19,7 +19,6 @@ const maxStopErrors = 100
 type outcome struct {
 	mu         sync.Mutex
 	failures   []error
-	given      int             // how many of them fx has had
 	stopErrors map[string]bool // the texts of those given to Sequence.Stop
 	hooks      []HookReport
 	sealed     *Report // nil until the last hook has ended
@@ -56,16 +55,15 @@ func (o *outcome) addHook(h HookReport) {
 	o.hooks = append(o.hooks, h)
 }
 
-// give returns the failures that fx has not had yet.
-func (o *outcome) give() error {
+// since returns how many failures there are, and those after the first n.
+func (o *outcome) since(n int) (int, error) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	var errs []error
-	for _, err := range o.failures[o.given:] {
+	for _, err := range o.failures[n:] {
 		errs = append(errs, redact.Error(err)) // fx will log it
 	}
-	o.given = len(o.failures)
-	return errors.Join(errs...)
+	return len(o.failures), errors.Join(errs...)
 }
 
 // seal completes r with the hooks and the failures so far.

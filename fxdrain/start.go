@@ -57,17 +57,13 @@ func keepTimeForRollback(outer context.Context, reserve time.Duration) (context.
 	return context.WithDeadline(outer, deadline.Add(-min(reserve, time.Until(deadline)/5)))
 }
 
-// run starts every hook. If the start cannot go on, it returns after the rollback.
-func (st *starter) run() error {
+// run starts every hook. It returns false as soon as a stop has interrupted it.
+func (st *starter) run() bool {
 	p := st.seq.progress
 	for {
 		h, interrupted := p.launchNext()
-		if interrupted {
-			<-p.done
-			return st.seq.outcome.give()
-		}
 		if h == nil {
-			return nil
+			return !interrupted
 		}
 		st.startHook(h)
 	}

@@ -106,3 +106,18 @@ func TestTheStartsDeadlineIsHarmlessOnceStarted(t *testing.T) {
 		wantError(t, a.Start(context.Background()), "starts only once")
 	})
 }
+
+// The two calls wake at the same moment, and neither may take the error from the other.
+func TestAStopThatInterruptsTheStartFailsBothCalls(t *testing.T) {
+	for range 20 {
+		synctest.Test(t, func(t *testing.T) {
+			a := newApp(t, in(fxdrain.Resources, fx.StartHook(func(ctx context.Context) error { <-ctx.Done(); return ctx.Err() })))
+			started := make(chan error)
+			go func() { started <- a.Start(context.Background()) }()
+			synctest.Wait()
+			if stopErr, startErr := a.Stop(context.Background()), <-started; stopErr == nil || startErr == nil {
+				t.Errorf("app.Start returned %v, and app.Stop %v", startErr, stopErr)
+			}
+		})
+	}
+}
