@@ -4,7 +4,8 @@
 //
 // Every check asks one question of an [App]: does a function that can see this result take
 // it? The answer comes from the functions' types, so no constructor is run for it. The package
-// does not know what a function then does with a value, or whether fx ever calls it.
+// does not know what a function then does with a value, or whether fx ever calls it. The checks
+// are invokes and decorators, so fx.ValidateApp, which calls none, does not make them.
 package wiring
 
 import (
@@ -20,8 +21,9 @@ import (
 // App lists the functions that an app was built from. fxdrain.Module provides it, and
 // it never changes.
 type App struct {
-	constructors, decorators []*function
-	takers                   []*function // all of those, and the invokes
+	constructors, decorators, invokes []*function
+	takers                            []*function // all of those
+	unreadable                        bool        // fx's fields are not as expected, so the lists are empty
 }
 
 // function is a constructor, a decorator or an invoke.
@@ -51,13 +53,18 @@ func (m *module) contains(inner *module) bool {
 // Read lists the functions of the app that lc, which must be fx's own, belongs to.
 //
 // It reads fx's private fields, and writes none. fx.DotGraph is public but leaves out invokes
-// and decorators, so it would take a value that an invoke uses for one that nothing does. If
-// a release of fx renames a field the App is empty: no check fails, and [App.Warn] says so.
+// and decorators, so it would take a value that an invoke uses for one that nothing does. fx's
+// events name no parameters, and go only to the app's own logger. If a release of fx renames
+// a field that a verdict rests on, the App is empty: no check fails, and [App.Warn] says so.
 func Read(lc fx.Lifecycle) *App {
+	return readRoot(field(reflect.ValueOf(lc), "Lifecycle", "logger", "app", "root"))
+}
+
+func readRoot(root reflect.Value) *App {
 	a := new(App)
-	a.add(field(reflect.ValueOf(lc), "Lifecycle", "logger", "app", "root"), nil)
-	if a.constructors == nil || a.decorators == nil || len(a.takers) == len(a.constructors)+len(a.decorators) {
-		return new(App) // fxdrain.Module alone has all three kinds
+	a.add(root, nil)
+	if a.unreadable {
+		return &App{unreadable: true} // a part of the app would look like wiring with mistakes
 	}
 	return a
 }
@@ -65,72 +72,79 @@ func Read(lc fx.Lifecycle) *App {
 func (a *App) add(fxModule reflect.Value, parent *module) {
 	m := &module{name: field(fxModule, "name").String(), parent: parent}
 	functions := func(list string) (found []*function) {
-		for _, entry := range elements(field(fxModule, list)) {
-			if f := readFunction(entry, m); f != nil {
-				found = append(found, f)
-			}
+		for _, entry := range a.list(fxModule, list) {
+			found = append(found, a.readFunction(entry, m))
 		}
 		a.takers = append(a.takers, found...)
 		return found
 	}
 	a.constructors = append(a.constructors, functions("provides")...)
 	a.decorators = append(a.decorators, functions("decorators")...)
-	functions("invokes")
-	for _, child := range elements(field(fxModule, "modules")) {
+	a.invokes = append(a.invokes, functions("invokes")...)
+	for _, child := range a.list(fxModule, "modules") {
 		a.add(child, m)
 	}
 }
 
 // readFunction takes an entry whose Target is a function, an fx.Annotated or the result of fx.Annotate.
-func readFunction(entry reflect.Value, m *module) *function {
+func (a *App) readFunction(entry reflect.Value, m *module) *function {
 	target := field(entry, "Target")
 	fn := target
 	if target.Kind() == reflect.Struct {
 		fn = field(target, "Target")
 	}
 	if fn.Kind() != reflect.Func {
+		a.unreadable = true
 		return nil
 	}
 	private := field(entry, "Private")
-	f := &function{name: runtime.FuncForPC(fn.Pointer()).Name(), module: m, private: private.IsValid() && private.Bool()}
+	f := &function{name: runtime.FuncForPC(fn.Pointer()).Name(), module: m, private: private.Kind() == reflect.Bool && private.Bool()}
 	if strings.HasPrefix(f.name, "reflect.") {
 		f.name = "fx.Supply or fx.Replace"
 	}
-	for i, param := range slices.Collect(fn.Type().Ins()) {
-		f.takes = append(f.takes, keys(param, tagOf(target, "ParamTags", i), reflect.TypeFor[fx.In]())...)
+	paramTags, resultTags := make([]reflect.StructTag, fn.Type().NumIn()), make([]reflect.StructTag, fn.Type().NumOut())
+	if target.Type() == reflect.TypeFor[fx.Annotated]() {
+		tag := fmt.Sprintf("name:%q group:%q", field(target, "Name").String(), field(target, "Group").String())
+		resultTags = slices.Repeat([]reflect.StructTag{reflect.StructTag(tag)}, len(resultTags))
+	} else if target.Kind() == reflect.Struct {
+		copy(paramTags, a.tags(target, "ParamTags"))
+		copy(resultTags, a.tags(target, "ResultTags"))
 	}
-	for i, result := range slices.Collect(fn.Type().Outs()) {
-		f.gives = append(f.gives, keys(result, tagOf(target, "ResultTags", i), reflect.TypeFor[fx.Out]())...)
+	for i, tag := range paramTags {
+		f.takes = append(f.takes, keys(fn.Type().In(i), tag, reflect.TypeFor[fx.In]())...)
+	}
+	for i, tag := range resultTags {
+		f.gives = append(f.gives, keys(fn.Type().Out(i), tag, reflect.TypeFor[fx.Out]())...)
 	}
 	return f
 }
 
-// tagOf returns what an annotation adds to a function's i'th parameter or result.
-func tagOf(target reflect.Value, list string, i int) reflect.StructTag {
-	if tags := elements(field(target, list)); i < len(tags) {
-		return reflect.StructTag(tags[i].String())
+func (a *App) tags(annotated reflect.Value, list string) (tags []reflect.StructTag) {
+	for _, tag := range a.list(annotated, list) {
+		tags = append(tags, reflect.StructTag(tag.String()))
 	}
-	if group := field(target, "Group"); group.IsValid() && list == "ResultTags" { // an fx.Annotated
-		return reflect.StructTag(fmt.Sprintf("name:%q group:%q", field(target, "Name").String(), group.String()))
-	}
-	return ""
+	return tags
 }
 
 // keys returns the key of a parameter or a result, or those of its fields if it embeds marker.
 func keys(t reflect.Type, tag reflect.StructTag, marker reflect.Type) (all []key) {
-	if t.Kind() == reflect.Struct {
-		if embedded, _ := t.FieldByName(marker.Name()); embedded.Type == marker {
-			for member := range t.Fields() {
-				all = append(all, keys(member.Type, member.Tag, marker)...)
-			}
-			return all
+	if embeds(t, marker) {
+		for member := range t.Fields() {
+			all = append(all, keys(member.Type, member.Tag, marker)...)
 		}
+		return all
 	}
 	group, options, _ := strings.Cut(tag.Get("group"), ",")
 	if group != "" && t.Kind() == reflect.Slice && (marker == reflect.TypeFor[fx.In]() || options == "flatten") {
 		t = t.Elem()
 	}
 	return []key{{typ: t, name: tag.Get("name"), group: group}}
+}
+
+func embeds(t, marker reflect.Type) bool {
+	return t.Kind() == reflect.Struct && slices.ContainsFunc(slices.Collect(t.Fields()), func(f reflect.StructField) bool {
+		return f.Anonymous && (f.Type == marker || embeds(f.Type, marker))
+	})
 }
 
 // field follows a path of fields through pointers and interfaces. It returns the zero Value if there is none.
@@ -147,11 +161,15 @@ func field(v reflect.Value, path ...string) reflect.Value {
 	return reflect.Value{}
 }
 
-func elements(slice reflect.Value) (all []reflect.Value) {
-	if slice.Kind() == reflect.Slice {
-		for _, element := range slice.Seq2() {
-			all = append(all, element)
-		}
+// list returns the elements of a field that must be a slice.
+func (a *App) list(v reflect.Value, name string) (all []reflect.Value) {
+	slice := field(v, name)
+	if slice.Kind() != reflect.Slice {
+		a.unreadable = true
+		return nil
+	}
+	for _, element := range slice.Seq2() {
+		all = append(all, element)
 	}
 	return all
 }

@@ -2,6 +2,8 @@ package wiring
 
 import (
 	"fmt"
+	"reflect"
+	"slices"
 	"strings"
 	"testing"
 
@@ -41,5 +43,56 @@ func TestAnAppThatCannotBeReadStartsWithAWarning(t *testing.T) {
 	core, logs := observer.New(zap.WarnLevel)
 	if unknown.Warn(zap.New(core)); logs.FilterMessageSnippet("upgrade fxgrace").Len() != 1 {
 		t.Errorf("logs: %v", logs.All())
+	}
+}
+
+func TestAParameterStructMayEmbedSeveralOthers(t *testing.T) {
+	type (
+		common struct{ fx.In }
+		routes struct {
+			fx.In
+
+			Route route
+		}
+		both struct {
+			common
+			routes
+		}
+	)
+	if got := keys(reflect.TypeFor[both](), "", reflect.TypeFor[fx.In]()); !slices.Contains(got, key{typ: reflect.TypeFor[route]()}) {
+		t.Errorf("keys: %v", got)
+	}
+}
+
+// Half an app would be worse than none: a route whose tag was not read looks like a mistake.
+func TestAnFxWithOneFieldRenamedIsNotReadAtAll(t *testing.T) {
+	type (
+		entry struct {
+			Target  any
+			Private bool
+		}
+		known struct {
+			name                          string
+			provides, decorators, invokes []entry
+			modules                       []any
+		}
+	)
+	plain := []entry{{Target: func() {}}}
+	with := func(child any) known { return known{"", plain, plain, plain, []any{child}} }
+	providing := func(target any) known { return with(known{provides: []entry{{Target: target}}}) }
+	if readRoot(reflect.ValueOf(providing(fx.Annotate(func() {})))).unreadable {
+		t.Fatal("an app with the fields of today was not read")
+	}
+	for renamed, root := range map[string]any{
+		"modules": with(struct{ provides, decorators, invokes, children []entry }{}),
+		"Target":  providing(struct{ Func any }{func() {}}),
+		"ResultTags": providing(struct {
+			Target             any
+			ParamTags, Results []string
+		}{Target: func() {}}),
+	} {
+		if a := readRoot(reflect.ValueOf(root)); !a.unreadable || a.takers != nil {
+			t.Errorf("an app was read without %s", renamed)
+		}
 	}
 }

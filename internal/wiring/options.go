@@ -73,7 +73,7 @@ var overridesMade atomic.Int64
 func Override[T any](change func(*T)) fx.Option {
 	o := override[T]{order: overridesMade.Add(1), change: change}
 	return fx.Options(fx.Supply(fx.Annotated{Group: "overrides", Target: o}), fx.Invoke(func(a *App) error {
-		if a.constructors != nil && a.takersOf(key{typ: reflect.TypeOf(o), group: "overrides"}) == nil {
+		if !a.unreadable && a.takersOf(key{typ: reflect.TypeOf(o), group: "overrides"}) == nil {
 			return fmt.Errorf("draintest.Override would be ignored: %v is not the options of a listed fxgrace module", reflect.TypeFor[T]())
 		}
 		return nil

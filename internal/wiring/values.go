@@ -36,7 +36,7 @@ func Receives[T any](helper string) fx.Option {
 }
 
 // ReceivesKind is [Receives] for the types that match. fix ends the error for a value that
-// nothing asks for, and where says where fx.Private stands if that hides one.
+// nothing asks for, and where says where the fx.Private or fx.Invoke stands that loses one.
 func ReceivesKind(match func(reflect.Type) bool, fix, where string) fx.Option {
 	return fx.Invoke(func(a *App) error {
 		var errs []error
@@ -51,6 +51,11 @@ func ReceivesKind(match func(reflect.Type) bool, fix, where string) fx.Option {
 				} else if f.private && !slices.ContainsFunc(takers, func(t *function) bool { return f.module.contains(t.module) }) {
 					errs = append(errs, fmt.Errorf("fx.Private hides the %v from %v, so it would be ignored: remove fx.Private %s", k.typ, f, where))
 				}
+			}
+		}
+		for _, f := range a.invokes {
+			if i := slices.IndexFunc(f.gives, func(k key) bool { return match(k.typ) && moduleOf[k.group] != "" }); i >= 0 {
+				errs = append(errs, fmt.Errorf("fx.Invoke drops the %v from %v, so it would be ignored: use fx.Provide %s", f.gives[i].typ, f, where))
 			}
 		}
 		return errors.Join(errs...)
@@ -80,7 +85,7 @@ func (a *App) missingModule(k key) string {
 // Warn logs the values that are meant for a module that the app does not list. That
 // is no error, since an API and a worker may share their constructors.
 func (a *App) Warn(log *zap.Logger) {
-	if a.constructors == nil {
+	if a.unreadable {
 		log.Warn("this version of fx is too new for the wiring to be checked: upgrade fxgrace")
 	}
 	unused := map[string][]string{}

@@ -79,18 +79,19 @@ func testKind[T any](t *testing.T, helper string, as func(any) any, constructor 
 		option fx.Option
 		want   string // beside the helper's name
 	}{
-		"bare":             {fx.Provide(constructor), "e2e/wiring.new"},
-		"supplied":         {fx.Supply(constructor()), "fx.Supply"},
-		"a pointer":        {fx.Provide(func() *T { return nil }), ""},
-		"a slice":          {fx.Provide(func() []T { return nil }), ""},
-		"named":            {fx.Provide(fx.Annotate(constructor, named)), ""},
-		"another name":     {fx.Options(fx.Provide(constructor, fx.Annotate(constructor, named)), fx.Invoke(func(T) {})), ""},
-		"another group":    {fx.Provide(fx.Annotated{Group: "own", Target: constructor}), `group "own"`},
-		"a second result":  {fx.Options(fx.Provide(func() (*pool, T) { return nil, constructor() }), usePool), ""},
-		"in fx.Out":        {fx.Options(fx.Provide(func() result { return result{} }), usePool), ""},
-		"only decorated":   {fx.Options(fx.Provide(constructor), fx.Decorate(func(v T) T { return v })), ""},
-		"private and bare": {fx.Module("shop", fx.Provide(constructor, fx.Private)), `"shop"`},
-		"private":          {fx.Module("shop", fx.Provide(as(constructor), fx.Private)), "fx.Private hides"},
+		"bare":                {fx.Provide(constructor), "e2e/wiring.new"},
+		"supplied":            {fx.Supply(constructor()), "fx.Supply"},
+		"a pointer":           {fx.Provide(func() *T { return nil }), ""},
+		"a slice":             {fx.Provide(func() []T { return nil }), ""},
+		"named":               {fx.Provide(fx.Annotate(constructor, named)), ""},
+		"another name":        {fx.Options(fx.Provide(constructor, fx.Annotate(constructor, named)), fx.Invoke(func(T) {})), ""},
+		"another group":       {fx.Provide(fx.Annotated{Group: "own", Target: constructor}), `group "own"`},
+		"a second result":     {fx.Options(fx.Provide(func() (*pool, T) { return nil, constructor() }), usePool), ""},
+		"in fx.Out":           {fx.Options(fx.Provide(func() result { return result{} }), usePool), ""},
+		"only decorated":      {fx.Options(fx.Provide(constructor), fx.Decorate(func(v T) T { return v })), ""},
+		"invoked for nothing": {fx.Invoke(as(constructor)), "fx.Provide"},
+		"private and bare":    {fx.Module("shop", fx.Provide(constructor, fx.Private)), `"shop"`},
+		"private":             {fx.Module("shop", fx.Provide(as(constructor), fx.Private)), "fx.Private hides"},
 	} {
 		t.Run(helper+"/"+name, func(t *testing.T) {
 			want := helper
