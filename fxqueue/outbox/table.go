@@ -98,7 +98,7 @@ func (t *table) open(ctx context.Context) error {
 		`DELETE FROM fxgrace_outbox WHERE false AND position = format AND added_at IS NULL`,
 	} {
 		if _, err := t.db.ExecContext(ctx, t.sql(try)); err != nil {
-			return fmt.Errorf("the table %s needs the columns in fxqueue/outbox's SQL file, and the rights SELECT, INSERT, UPDATE and DELETE: %w", t.name, err)
+			return fmt.Errorf("trying the table %s: %w; it needs the columns in fxqueue/outbox's SQL file, and the rights SELECT, INSERT, UPDATE and DELETE", t.name, err)
 		}
 	}
 	t.dialect.Store(d)
