@@ -268,13 +268,21 @@ func (b *broker) stream(name string) (info *jetstream.StreamInfo) {
 
 // awaitSettled waits until the server has nothing left to deliver or to wait for.
 // NumPending alone will not do: the server raises it after it acks a publish.
+// It gives up on an ack floor that has come to a halt, and not on one that is slow.
 func (b *broker) awaitSettled() {
 	b.t.Helper()
 	last := b.stream("ORDERS").State.LastSeq
-	testkit.Until(b.t, "every message is acked", func() bool {
-		info := b.info()
-		return info.Delivered.Stream >= last && info.NumPending == 0 && info.NumAckPending == 0
-	})
+	for settled, floor := false, uint64(0); !settled; {
+		testkit.Until(b.t, "every message is acked", func() bool {
+			info, was := b.info(), floor
+			floor = max(floor, info.AckFloor.Stream)
+			settled = info.Delivered.Stream >= last && info.NumPending == 0 && info.NumAckPending == 0
+			return settled || floor > was
+		})
+		if !settled {
+			time.Sleep(5 * time.Millisecond) // as Until does between its own tries
+		}
+	}
 }
 
 // awaitAckWait returns once a message that gets no heartbeats has run out such an AckWait.
