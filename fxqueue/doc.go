@@ -35,7 +35,8 @@
 //
 // With one worker on one replica, messages that succeed at once are handled in stream order,
 // also across a pause or a restart of the app. A retry, a broken link, a crash or a restart
-// of the server can reorder them. Only a MaxAckPending of 1 keeps the order through those.
+// of the server can reorder them. So can a server so busy that a pull expires while it loads a
+// message that was handed back. Only a MaxAckPending of 1 keeps the order through all of those.
 //
 // Name the checks that a handler depends on in Consumer.Needs. While one fails,
 // the consumer pauses and its messages keep their attempts. [Client.Pause] does

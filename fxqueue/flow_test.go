@@ -51,6 +51,12 @@ func (a *app) wantNoLog(text string) {
 	}
 }
 
+// longPulls is for an app that must get handed-back messages in order. If a pull expires while the
+// server loads one, the server puts it behind the others, and quickTimers make that likely on a busy machine.
+func longPulls() fx.Option {
+	return timers(func(t *fxqueue.Timers) { t.Consume.Feed.Expiry = 4 * time.Second })
+}
+
 func (l *ledger) wantInOrder(t *testing.T) {
 	t.Helper()
 	l.mu.Lock()
@@ -118,7 +124,7 @@ func TestLargeMessagesAfterSmallOnesDoNotPileUp(t *testing.T) {
 	}
 	g.open()
 	ok(testkit.Receive(t, stopped))
-	start(t, s.URL(), consume(c))
+	start(t, s.URL(), consume(c), longPulls())
 	l.wantOnce(t, b)
 	l.wantInOrder(t)
 }
@@ -219,7 +225,7 @@ func TestAStopHandsBackWhatCannotStartSoon(t *testing.T) {
 	if distinct, _ := l.count(); distinct > fastMessages+10 || a.report().Tallies["messages"].Abandoned > 0 {
 		t.Errorf("the stop waited for %d slow messages, and reports %+v", distinct-fastMessages, a.report().Tallies["messages"])
 	}
-	start(t, s.URL(), consume(billing(l.handle)))
+	start(t, s.URL(), consume(billing(l.handle)), longPulls())
 	l.wantOnce(t, b)
 	l.wantInOrder(t)
 }

@@ -177,7 +177,7 @@ func TestOneWorkerKeepsItsOrderThroughAPause(t *testing.T) {
 	})
 	// Pulls end at a message that does not fit, which the server moves to the back if it is a redelivery.
 	c.Config.MaxRequestMaxBytes, c.Config.AckWait = 500, time.Hour
-	a := start(t, s.URL(), consume(c))
+	a := start(t, s.URL(), consume(c), longPulls())
 	naks := must(b.Conn().SubscribeSync("$JS.EVENT.ADVISORY.CONSUMER.MSG_NAKED.>"))
 	testkit.Receive(t, g.entered)
 	testkit.Until(t, "more are buffered", func() bool { a.client.AssumeFastHandlers(); return b.info().Delivered.Stream > 1010 })

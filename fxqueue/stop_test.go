@@ -3,8 +3,6 @@ package fxqueue_test
 import (
 	"context"
 	"errors"
-	"slices"
-	"strconv"
 	"testing"
 	"time"
 
@@ -97,11 +95,9 @@ func TestTheDeadlineHandsBackInOrderAndBuriesNothing(t *testing.T) {
 	}
 
 	c.Handle = l.handle
-	start(t, s.URL(), consume(c))
+	start(t, s.URL(), consume(c), longPulls())
 	l.wantOnce(t, b)
-	if !slices.IsSortedFunc(l.order, func(a, b string) int { return must(strconv.Atoi(a)) - must(strconv.Atoi(b)) }) {
-		t.Errorf("handled in the order %v", l.order)
-	}
+	l.wantInOrder(t)
 	if n := b.stream("DEAD_LETTERS").State.Msgs; n != 0 {
 		t.Errorf("%d dead letters", n)
 	}

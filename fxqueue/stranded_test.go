@@ -239,8 +239,7 @@ func TestAHandBackOutlivesARestartOfTheServer(t *testing.T) {
 	}
 
 	s.Restart()
-	// One pull outlasts the wait. If a pull expired just as the messages came due, the server would put the first behind the others.
-	start(t, s.URL(), consume(c), options(tolerant), timers(func(t *fxqueue.Timers) { t.Consume.Feed.Expiry = 4 * time.Second }))
+	start(t, s.URL(), consume(c), options(tolerant), longPulls())
 	l.wantOnce(t, b)
 	l.wantInOrder(t)
 }
