@@ -40,7 +40,13 @@ func (b *broker) storePart(sequence, part, parts int, body string) {
 func (b *broker) storeLetters(n int) {
 	b.eventually("the stream is made", func(ctx context.Context) error { _, err := b.CreateStream(ctx, deadLetters); return err })
 	for i := range n {
-		must(b.PublishMsgAsync(format1Part(i+1, 1, 1, fmt.Sprint("NATS/1.0\r\n\r\n", i))))
+		part := format1Part(i+1, 1, 1, fmt.Sprint("NATS/1.0\r\n\r\n", i))
+		if i == 0 {
+			// A cluster's node may not know of the stream yet, and a publish that is repeated for that loses its place.
+			must(b.PublishMsg(b.t.Context(), part, jetstream.WithRetryAttempts(200)))
+			continue
+		}
+		must(b.PublishMsgAsync(part))
 		if i%1000 == 999 || i == n-1 {
 			testkit.Receive(b.t, b.PublishAsyncComplete())
 		}
