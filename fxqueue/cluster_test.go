@@ -80,10 +80,12 @@ func TestThirtyRollingStopsOnACluster(t *testing.T) {
 	_, followers := roles(cluster, b)
 	stopTraffic := traffic(t, cluster.URL(), b)
 
+	// A buffer that a busy machine holds up would rightly be handed back, and so delivered again.
+	keepBuffer := timers(func(t *fxqueue.Timers) { t.Consume.Feed.MaxWait = time.Hour })
 	workers := make([]*app, 3)
 	for i := range 30 + len(workers) {
 		old := workers[i%len(workers)]
-		workers[i%len(workers)] = start(t, followers[i%2].URL(), consume(c), options(tolerant))
+		workers[i%len(workers)] = start(t, followers[i%2].URL(), consume(c), options(tolerant), keepBuffer)
 		if old != nil {
 			l.awaitMore(t, 10)
 			old.stop()

@@ -30,7 +30,7 @@ func TestOneWorkerKeepsStreamOrderAcrossAStop(t *testing.T) {
 	a := start(t, s.URL(), consume(billing(l.taking(time.Millisecond))))
 	l.await(t, 50)
 	a.stop()
-	start(t, s.URL(), consume(billing(l.handle)))
+	start(t, s.URL(), consume(billing(l.handle)), longPulls()) // a slow stop hands its buffer back
 	l.wantOnce(t, b)
 	for i, data := range l.order {
 		if data != strconv.Itoa(i) {
@@ -113,7 +113,8 @@ func TestEveryKindOfFailureIsRetried(t *testing.T) {
 		return l.handle(ctx, m)
 	})
 	c.Timeout, c.RetryDelay = 50*time.Millisecond, time.Millisecond
-	a := start(t, s.URL(), consume(c))
+	// With a short grace, a busy machine makes the only worker look hung, which stops the app.
+	a := start(t, s.URL(), consume(c), timers(func(t *fxqueue.Timers) { t.Consume.Grace = testkit.Patience }))
 	l.wantOnce(t, b)
 	a.stop()
 

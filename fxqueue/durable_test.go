@@ -277,8 +277,18 @@ func TestAcksBringALookAtTheFloorThatADeletedDurableResumesFrom(t *testing.T) {
 	s, b := setup(t)
 	b.send(20)
 	var l ledger
-	a := start(t, s.URL(), consume(billing(l.handle)), timers(func(t *fxqueue.Timers) { t.Consume.Feed.Watch = time.Hour }))
-	a.awaitCounts(0, 0) // the start saw a lag of 20
+	g := newGate(t)
+	c := billing(func(ctx context.Context, m *fxqueue.Message) error {
+		if m.Sequence == 20 {
+			return g.then(l.handle)(ctx, m)
+		}
+		return l.handle(ctx, m)
+	})
+	a := start(t, s.URL(), consume(c), timers(func(t *fxqueue.Timers) { t.Consume.Feed.Watch = time.Hour }))
+	// At the server a look can overtake an ack just before it. So the last ack follows one look, a second before the next.
+	testkit.Until(t, "the first acks have brought a look", func() bool { return a.client.Consumers()[0].Lag < 20 })
+	g.open()
+	a.awaitCounts(0, 0)
 	ok(b.DeleteConsumer(t.Context(), "ORDERS", "billing"))
 	b.send(5)
 	l.wantOnce(t, b)
