@@ -67,7 +67,16 @@ func TestTooFewReplicasThatCannotBeRaisedAreNamedUntilThatIsMended(t *testing.T)
 	cluster, b := setupCluster(t)
 	a := start(t, cluster.URL(), consumeAudit(), consume(billing(succeed)), declare(fxqueue.Stream{Config: deadLetters}))
 	a.wantLogged("fewer replicas", "reason", `"DEAD_LETTERS" has 1`, `"ORDERS" has 3`, "Stream.Update")
-	if audit, billing := a.client.Consumers()[0], a.client.Consumers()[1]; audit.State != fxqueue.StateConsuming ||
+	// A pull can fail on a node that has yet to hear of a new durable, and that state hides the others.
+	working := func() (all []fxqueue.ConsumerStatus) {
+		testkit.Until(t, "no consumer is failing", func() bool {
+			all = a.client.Consumers()
+			return all[0].State != fxqueue.StateFailing && all[1].State != fxqueue.StateFailing
+		})
+		return all
+	}
+	all := working()
+	if audit, billing := all[0], all[1]; audit.State != fxqueue.StateConsuming ||
 		billing.State != fxqueue.StateDegraded || !strings.Contains(billing.Reason, "replicas") {
 		t.Errorf("the consumers are %+v and %+v", audit, billing)
 	}
@@ -77,7 +86,7 @@ func TestTooFewReplicasThatCannotBeRaisedAreNamedUntilThatIsMended(t *testing.T)
 	mended.Replicas = 3
 	b.eventually("an operator raises it", func(ctx context.Context) error { _, err := b.UpdateStream(ctx, mended); return err })
 	a.awaitLog("enough replicas")
-	if billing := a.client.Consumers()[1]; billing.State != fxqueue.StateConsuming {
+	if billing := working()[1]; billing.State != fxqueue.StateConsuming {
 		t.Errorf("the consumer is %+v", billing)
 	}
 }

@@ -19,9 +19,11 @@ func TestReplacingAWorkerStrandsAndRepeatsNothing(t *testing.T) {
 	var l ledger
 	c := billing(l.taking(20 * time.Millisecond))
 	c.Workers, c.Config.AckWait = 4, time.Hour // a stranded message would never come back
-	steady := start(t, s.URL(), consume(c))
+	// Otherwise a process that stalls for a second rightly hands its buffer back.
+	keepBuffer := timers(func(t *fxqueue.Timers) { t.Consume.Feed.MaxWait = time.Hour })
+	steady := start(t, s.URL(), consume(c), keepBuffer)
 	for range 5 {
-		a := start(t, s.URL(), consume(c))
+		a := start(t, s.URL(), consume(c), keepBuffer)
 		handled, _ := l.count()
 		b.send(handled + 2000 - b.sent) // however long starts and stops take, a backlog is left
 		l.awaitMore(t, 40)
@@ -35,7 +37,7 @@ func TestReplacingAWorkerStrandsAndRepeatsNothing(t *testing.T) {
 		t.Fatalf("%d stranded, and %d left of the backlog", info.NumAckPending, info.NumPending)
 	}
 	c.Handle = l.handle
-	start(t, s.URL(), consume(c))
+	start(t, s.URL(), consume(c), keepBuffer)
 	l.wantOnce(t, b)
 	if l.redelivered > 0 {
 		t.Errorf("%d messages were handed back", l.redelivered)

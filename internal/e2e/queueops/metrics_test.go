@@ -88,11 +88,14 @@ func TestMetrics(t *testing.T) {
 	const process = "messaging.consumer.group.name=billing,messaging.destination.name=ORDERS,messaging.operation.name=process,messaging.system=nats}"
 	const lag, pending = "fxgrace.queue.consumer.lag" + labels, "fxgrace.queue.consumer.pending_acks" + labels
 	const age = "fxgrace.queue.consumer.oldest_age" + labels
+	const stored = "fxgrace.queue.dead_letters.stored" + labels
 	var got map[string]int64
-	testkit.Until(t, "the server's counts arrive", func() bool { got = m.read(t); return got[lag]+got[pending] == 3 && got[pending] > 0 && got[age] > 0 })
+	// A scrape leaves that gauge out if the server is slow to count the letters.
+	readWhole := func() (counted bool) { got = m.read(t); _, counted = got[stored]; return counted }
+	testkit.Until(t, "the server's counts arrive", func() bool { return readWhole() && got[lag]+got[pending] == 3 && got[pending] > 0 && got[age] > 0 })
 	want := map[string]int64{
-		"fxgrace.queue.dead_letters.stored" + labels: 1,
-		"messaging.process.duration{" + process:      5, "messaging.process.duration{error.type=_OTHER," + process: 3,
+		stored:                                  1,
+		"messaging.process.duration{" + process: 5, "messaging.process.duration{error.type=_OTHER," + process: 3,
 		"fxgrace.queue.handled" + labels: 5, "fxgrace.queue.failed" + labels: 3, "fxgrace.queue.retried" + labels: 2,
 		"fxgrace.queue.dead_lettered" + labels: 1, "fxgrace.queue.in_flight" + labels: 1, "fxgrace.queue.publish_failed{}": 1,
 		"fxgrace.queue.lost" + labels: 0,
@@ -107,8 +110,8 @@ func TestMetrics(t *testing.T) {
 
 	_, err := s.client.DeadLetters().DiscardAll(t.Context(), fxqueue.LetterFilter{Stream: "ORDERS", Consumer: "billing"})
 	s.check(err)
-	if stored, ok := m.read(t)["fxgrace.queue.dead_letters.stored"+labels]; !ok || stored != 0 {
-		t.Errorf("after a discard, %d are stored: %v", stored, ok)
+	if testkit.Until(t, "the letters are counted", readWhole); got[stored] != 0 {
+		t.Errorf("after a discard, %d are stored", got[stored])
 	}
 }
 
