@@ -38,7 +38,8 @@ func download(a *app, size int32, creds credentials.TransportCredentials, link f
 			return link(conn), conn.(*net.TCPConn).SetReadBuffer(64 << 10)
 		}))
 	return c, background(a.t.Context(), func(ctx context.Context) error {
-		_, err := c.UnaryCall(ctx, &pb.SimpleRequest{ResponseSize: size})
+		// Over its limit, the client would reset the stream as soon as it had read the message's length.
+		_, err := c.UnaryCall(ctx, &pb.SimpleRequest{ResponseSize: size}, grpc.MaxCallRecvMsgSize(2*int(size)))
 		return err
 	})
 }
